@@ -1,0 +1,204 @@
+"""A real GPU, through the CUDA driver API."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from keysift.runtime import nvrtc
+from keysift.runtime.gpu import Gpu, Kernel, Launch
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError as error:
+    raise RuntimeError(
+        'keysift needs cuda-bindings to run on a GPU. Install it with `pip install "cuda-bindings==13.*"`, '
+        'or "12.*" where PyTorch or JAX is built for CUDA 12.'
+    ) from error
+
+OLDEST_ARCH = 75
+_MAX_ARGUMENTS = 512
+_PACKERS = [struct.Struct(f"{count + 1}q").pack_into for count in range(_MAX_ARGUMENTS)]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        kind = MemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+        raise kind(f"the CUDA driver reported {status.name}")
+    return values[0] if values else None
+
+
+class _Arguments(threading.local):
+    """Each thread's packed kernel arguments, after their size, and the driver's `extra` list that points at both."""
+
+    def __init__(self) -> None:
+        packed = (ctypes.c_int64 * _MAX_ARGUMENTS)()
+        start = ctypes.addressof(packed)
+        buffer_pointer, buffer_size, end = 1, 2, 0
+        self._extra = (ctypes.c_void_p * 5)(buffer_pointer, start + 8, buffer_size, start, end)
+        self.both = packed, ctypes.addressof(self._extra)
+
+
+_arguments = _Arguments()
+
+
+class _DriverKernel(Kernel):
+    def __init__(self, gpu: DriverGpu, function: Any) -> None:
+        self._gpu = gpu
+        self._function = function
+        names = cu.CUfunction_attribute
+        static = _checked(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = gpu.max_shared - static
+        _checked(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+        if gpu.arch >= 90:
+            _checked(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
+
+    def configure(
+        self,
+        grid: int | tuple[int, int],
+        block: int,
+        *,
+        shared: int = 0,
+        cluster: int = 1,
+        cooperative: bool = False,
+        overlap: bool = False,
+    ) -> Launch:
+        shape = grid if isinstance(grid, tuple) else (grid, 1)
+        if 0 in shape:
+            return lambda stream, *arguments: None
+        attributes = _attributes(cluster, cooperative, overlap and self._gpu.arch >= 90)
+        function, gpu, launch_kernel = self._function, self._gpu, cu.cuLaunchKernelEx
+        configs: dict[int, Any] = {}
+
+        def launch(stream: int, *arguments: int) -> None:
+            config = configs.get(stream)
+            if config is None:
+                config = configs[stream] = _config(shape, block, shared, attributes, stream)
+            packed, extra = _arguments.both
+            count = len(arguments)
+            _PACKERS[count](packed, 0, 8 * count, *arguments)
+            result = launch_kernel(config, function, 0, extra)
+            if result[0]:
+                gpu.retry(result, launch_kernel, config, function, 0, extra)
+
+        return launch
+
+    @functools.cache  # noqa: B019 (kernels live as long as the process)
+    def resident_blocks(self, block: int, shared: int = 0, cluster: int = 1) -> int:
+        with self._gpu.current():
+            if cluster > 1:
+                config = _config((cluster, 1), block, shared, _attributes(cluster, False, False), 0)
+                return cluster * int(_checked(cu.cuOccupancyMaxActiveClusters(self._function, config)))
+            each = _checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, block, shared))
+            return int(each) * self._gpu.multiprocessors
+
+
+@functools.cache
+def _attributes(cluster: int, cooperative: bool, overlap: bool) -> list[Any]:
+    attributes: list[Any] = []
+
+    def add(name: str) -> Any:
+        attributes.append(cu.CUlaunchAttribute())
+        attributes[-1].id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attributes[-1].value
+
+    if cluster > 1:
+        size = add("CLUSTER_DIMENSION").clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+    if cooperative:
+        add("COOPERATIVE").cooperative = 1
+    if overlap:
+        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    return attributes
+
+
+def _config(grid: tuple[int, int], block: int, shared: int, attributes: list[Any], stream: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+    config.sharedMemBytes = shared
+    config.hStream = cu.CUstream(stream)
+    if attributes:
+        config.attrs = attributes
+    config.numAttrs = len(attributes)
+    return config
+
+
+class DriverGpu(Gpu):
+    """One device and its primary context, which PyTorch and JAX use too."""
+
+    portable = False
+    """Behave as the oldest supported GPU, so that a newer one can test the portable paths."""
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            _checked(cu.cuInit(0))
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"keysift could not start CUDA ({error}). Install an NVIDIA driver for CUDA 12 or later, "
+                "and check that `nvidia-smi` lists the GPU."
+            ) from error
+        device = _checked(cu.cuDeviceGet(ordinal))
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(cu.cuDeviceGetAttribute(key, device)))
+
+        actual = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if actual < OLDEST_ARCH:
+            raise RuntimeError(f"keysift needs a GPU of compute capability 7.5 or later, got {actual / 10}")
+        self.arch = OLDEST_ARCH if self.portable else max(arch for arch in nvrtc.architectures() if arch <= actual)
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.max_shared = 64 << 10 if self.portable else attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.l2_bytes = attribute("L2_CACHE_SIZE")
+        # Where NVRTC does not know this GPU, the driver finishes the PTX of an older one.
+        self._target = f"sm_{self.arch}" if self.arch == actual else f"compute_{self.arch}"
+        self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
+        self._loaded: dict[tuple[str, ...], tuple[Kernel, ...]] = {}
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current, and allow calls that a graph capture would otherwise refuse."""
+        _checked(cu.cuCtxPushCurrent(self._context))
+        mode = _checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            yield
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()
+
+    def retry(self, result: tuple[Any, ...], function: Any, *arguments: Any) -> None:
+        """Raise a failed call's error, unless it only lacked the context, as a thread new to CUDA does."""
+        if int(_checked(cu.cuCtxGetCurrent())) != int(self._context):
+            with self.current():
+                result = function(*arguments)
+        _checked(result)
+
+    def load(self, path: str, *kernels: str) -> tuple[Kernel, ...]:
+        key = (path, *kernels)
+        if key not in self._loaded:
+            binary = nvrtc.compile_kernels(path, kernels, self._target)
+            with self.current():
+                module = _checked(cu.cuModuleLoadData(binary.image))
+                functions = [_checked(cu.cuModuleGetFunction(module, symbol.encode())) for symbol in binary.symbols]
+                self._loaded[key] = tuple(_DriverKernel(self, function) for function in functions)
+        return self._loaded[key]
+
+    def fill(self, stream: int, address: int, byte: int, nbytes: int) -> None:
+        if nbytes and (result := cu.cuMemsetD8Async(address, byte, nbytes, stream))[0]:
+            self.retry(result, cu.cuMemsetD8Async, address, byte, nbytes, stream)
+
+    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
+        if nbytes and (result := cu.cuMemcpyDtoDAsync(target, source, nbytes, stream))[0]:
+            self.retry(result, cu.cuMemcpyDtoDAsync, target, source, nbytes, stream)
+
+
+@functools.cache
+def get_gpu(ordinal: int) -> DriverGpu:
+    return DriverGpu(ordinal)

@@ -1,0 +1,71 @@
+"""Compiling CPU kernels with Numba, through keysift's disk cache.
+
+Numba's own cache misses changes to the helpers that a kernel inlines, raises on a damaged or unwritable folder,
+and can mix up signatures when processes fill it at once.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import caching, compiler, serialize
+
+from keysift.runtime import cache
+
+
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    """A kernel may use the code of its own folder and of this one."""
+    files = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    texts = [file.read_bytes() for file in files if not file.name.startswith("cuda")]
+    return cache.digest(texts, sys.version, np.__version__, numba.__version__, llvmlite.__version__)
+
+
+class _DiskCache(caching.NullCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def _name(self, signature: Any, context: Any) -> str:
+        code = self._function.__code__
+        identity = self._function.__module__, self._function.__qualname__, code.co_firstlineno
+        machine = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
+        return cache.digest(_fingerprint(Path(code.co_filename).parent), identity, str(signature), machine) + ".cpu"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        stored = cache.read(self._name(signature, context))
+        return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:
+            cache.write(self._name(signature, result.target_context), serialize.dumps(result._reduce()))
+
+
+def _name_by_closure(function: Callable[..., Any]) -> None:
+    """Kernels that one factory makes differ only in what they close over, so that goes into their names."""
+    if cells := function.__closure__:
+        values = [getattr(cell.cell_contents, "__qualname__", cell.cell_contents) for cell in cells]
+        function.__qualname__ += "_" + cache.digest(values)[:12]
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A CPU kernel to call from Python: compiled at first use, cached on disk, run without the GIL."""
+    _name_by_closure(function)
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled._cache = _DiskCache(function)
+    return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call, inlined into them. It counts no references, so it may not allocate."""
+    _name_by_closure(function)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", forceinline=True, **options)(function)

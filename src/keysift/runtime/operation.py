@@ -1,0 +1,129 @@
+"""The one form that every operation has, whichever array library calls it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keysift.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from keysift.runtime.gpu import Gpu
+
+
+class Spec(NamedTuple):
+    """An array without its data."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+
+class Buffer:
+    """A row-major array in host memory, as a CPU launcher gets it. It is valid until the launcher returns."""
+
+    __slots__ = ("__array_interface__", "address", "dtype", "shape")
+
+    def __init__(self, address: int, spec: Spec) -> None:
+        self.address = address
+        self.shape, self.dtype = spec
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bits(self) -> NDArray[Any]:
+        """The elements as flat unsigned integers: one Numba signature serves every dtype of a width."""
+        return self.view(f"u{self.dtype.size}")
+
+    @property
+    def numbers(self) -> NDArray[Any]:
+        """The elements, flat, in their own type; 16-bit floats, which Numba lacks, as their bits."""
+        if self.dtype.is_float and self.dtype.size == 2:
+            return self.bits
+        return self.view(self.dtype.name)
+
+    def view(self, dtype: Any, count: int | None = None) -> NDArray[Any]:
+        """The memory as a flat array of a NumPy dtype: all of it, or `count` elements from its start."""
+        dtype = np.dtype(dtype)
+        if count is None:
+            count = self.size * self.dtype.size // dtype.itemsize
+        if count == 0:
+            return np.empty(0, dtype)
+        self.__array_interface__ = {"data": (self.address, False), "shape": (count,), "typestr": dtype.str}
+        return np.asarray(self)
+
+
+class Plan(NamedTuple):
+    """How one operation runs on one GPU for one set of shapes."""
+
+    launch: Callable[..., None]
+    """`launch(stream, workspace, *inputs, *outputs, *scalars)`; arrays are addresses, 0 where absent."""
+    workspace: int = 0
+    """Bytes of scratch memory. It arrives uninitialised and aligned to 256 bytes."""
+
+
+class Layout:
+    """Carves a workspace into aligned parts."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def add(self, nbytes: int) -> int:
+        """Reserve `nbytes` and return their offset."""
+        offset = self.nbytes
+        self.nbytes += ceil_div(nbytes, 256) * 256
+        return offset
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Operation:
+    """Three functions of the same `options` (anything constant and hashable) and inputs (`None` where absent).
+
+    - `results(options, *input_specs)` gives the outputs' specs. It may raise for bad shapes and dtypes, and
+      runs once per set of shapes. Under a compiler, lengths may be symbolic.
+    - `cpu(options, *input_buffers, *output_buffers, *scalars)` does the work on the host.
+    - `cuda(gpu, options, *input_specs)` gives the `Plan` that does it on a GPU.
+
+    `cpu` and `cuda` are given as `"module:function"` and imported at first use.
+    """
+
+    def __init__(self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str) -> None:
+        self.name = name
+        self.results = results
+        self._cpu = cpu
+        self._cuda = cuda
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def cpu(self) -> Callable[..., None]:
+        launcher: Callable[..., None] = _resolve(self._cpu)
+        return launcher
+
+    def plan(self, gpu: Gpu, options: Any, *inputs: Spec | None) -> Plan:
+        plan: Plan = _resolve(self._cuda)(gpu, options, *inputs)
+        return plan
+
+
+def _resolve(path: str) -> Any:
+    module, function = path.split(":")
+    return getattr(importlib.import_module(module), function)

@@ -1,0 +1,56 @@
+// Ordering between blocks and between kernels. Before sm_90, a cluster is one block and kernels never overlap.
+#pragma once
+#include "runtime/base.cuh"
+
+#ifdef __CUDA_ARCH__
+// Call this in every loop that waits for another thread.
+__device__ __forceinline__ void spin() { asm volatile("" ::: "memory"); }
+
+__device__ __forceinline__ u32 load_acquire(const u32* address) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+__device__ __forceinline__ int cluster_rank() { return __clusterRelativeBlockRank(); }
+__device__ __forceinline__ int cluster_size() { return __clusterSizeInBlocks(); }
+
+// A barrier for all threads of the cluster. One must pass before the first access to another block's shared
+// memory, and one after the last.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// The same shared variable in another block of the cluster.
+template <class T> __device__ __forceinline__ T* cluster_map(T* shared, int rank) {
+  return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
+}
+
+// A kernel launched with `overlap` waits here until the previous one has ended and its writes are visible.
+__device__ __forceinline__ void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Once every block has called this or ended, a next kernel launched with `overlap` may start.
+__device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#elif defined(__CUDA_ARCH__)
+__device__ __forceinline__ int cluster_rank() { return 0; }
+__device__ __forceinline__ int cluster_size() { return 1; }
+__device__ __forceinline__ void cluster_sync() { __syncthreads(); }
+template <class T> __device__ __forceinline__ T* cluster_map(T* shared, int) { return shared; }
+__device__ __forceinline__ void await_previous_kernel() {}
+__device__ __forceinline__ void release_next_kernel() {}
+#endif
+
+// A barrier for all threads of a cooperative grid. `*barrier` starts as zero and needs no reset: the arrivals add up
+// to 2^31, so the last one flips the top bit and restores the others.
+__device__ __forceinline__ void grid_sync(u32* barrier) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    u32 share = blockIdx.x == 0 && blockIdx.y == 0 ? 0x80000000u - (gridDim.x * gridDim.y - 1) : 1;
+    __threadfence();
+    u32 before = atomicAdd(barrier, share);
+    while (((load_acquire(barrier) ^ before) & 0x80000000u) == 0) spin();
+  }
+  __syncthreads();
+}
