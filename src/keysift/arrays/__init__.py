@@ -1,0 +1,22 @@
+"""What differs between NumPy, PyTorch and JAX. Knows no family of operations."""
+
+from keysift.arrays.checks import as_count, as_flag, as_integer, as_shape, require_numbers, wants_check
+from keysift.arrays.literals import is_literal, scalar_bits
+from keysift.arrays.locate import as_dtype, place_of, place_on
+from keysift.arrays.place import Array, Place
+
+__all__ = [
+    "Array",
+    "Place",
+    "as_count",
+    "as_dtype",
+    "as_flag",
+    "as_integer",
+    "as_shape",
+    "is_literal",
+    "place_of",
+    "place_on",
+    "require_numbers",
+    "scalar_bits",
+    "wants_check",
+]

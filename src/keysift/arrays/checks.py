@@ -1,0 +1,60 @@
+"""Checks of arguments that several families share."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from keysift.arrays.locate import place_of
+from keysift.runtime.dtypes import DType
+
+
+def as_integer(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool | np.bool_):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, got {type(value).__name__} {value!r}")
+
+
+def as_count(value: Any, name: str) -> int:
+    count = value if type(value) is int else as_integer(value, name)
+    if count < 0:
+        raise ValueError(f"{name} must be 0 or more, got {count}")
+    return count
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, np.bool_ | int) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def as_shape(value: Any, name: str) -> tuple[int, ...]:
+    """A tuple of lengths, or one length."""
+    lengths = value if isinstance(value, tuple | list) else (value,)
+    return tuple(as_count(length, f"each length in {name}") for length in lengths)
+
+
+def require_numbers(dtype: DType, name: str) -> None:
+    if not dtype.is_number:
+        raise TypeError(f"{name} must hold integers, float16, bfloat16, float32 or float64, got {dtype}")
+
+
+def wants_check(check: Any, data: Any, name: str) -> bool:
+    """Whether to read and check `data`, as the caller gave it: `None` checks it only where it is in host memory."""
+    if check is None:
+        place = place_of(data, name)
+        return not (place.on_gpu or place.is_traced(data))
+    if not as_flag(check, "check"):
+        return False
+    if place_of(data, name).is_traced(data):
+        raise ValueError(f"check=True must read {name}, which is being traced; pass check=None or False")
+    return True

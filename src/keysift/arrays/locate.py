@@ -1,0 +1,69 @@
+"""Finds the place of an array, and reads `device=` and `dtype=` arguments, without importing any library."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keysift.arrays import on_numpy
+from keysift.arrays.place import Place
+from keysift.runtime.dtypes import BY_NAME, DType
+
+_finders: dict[type, Callable[[Any, str], Place]] = {}
+
+
+def place_of(value: Any, name: str) -> Place:
+    """Where an argument lives. Lists, numbers and pandas Series count as NumPy."""
+    finder = _finders.get(type(value))
+    if finder is None:
+        finder = _finders[type(value)] = _finder_for(value)
+    return finder(value, name)
+
+
+def _finder_for(value: Any) -> Callable[[Any, str], Place]:
+    if _is_instance(value, "torch", "Tensor"):
+        from keysift.arrays import on_torch
+
+        return on_torch.place_of
+    return on_numpy.place_of
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def implied_library(device: Any, *dtypes: Any) -> str | None:
+    """The library that a constructor's `device` and dtypes settle, if any."""
+    if _is_instance(device, "torch", "device") or any(_is_instance(dtype, "torch", "dtype") for dtype in dtypes):
+        return "torch"
+    if device is None or (isinstance(device, str) and device == "cpu"):
+        return None
+    return "torch"
+
+
+def place_on(library: str, device: Any) -> Place:
+    """A library's place on a device. NumPy has none but the CPU, and gives way to PyTorch elsewhere."""
+    if library == "numpy" and str(device) == "cpu":
+        return on_numpy.PLACE
+    try:
+        from keysift.arrays import on_torch
+    except ImportError as error:
+        raise RuntimeError(f"device={device!r} needs PyTorch here: install it with `pip install torch`") from error
+    return on_torch.place_on(device)
+
+
+def as_dtype(value: Any, name: str) -> DType:
+    """A `dtype=` argument: a dtype of any library, its name, or `int`, `float` or `bool`."""
+    if isinstance(value, DType):
+        return value
+    label = str(value).removeprefix("torch.")
+    if label not in BY_NAME and value is not None:
+        with contextlib.suppress(TypeError):
+            label = np.dtype(value).name
+    if label not in BY_NAME:
+        raise TypeError(f"{name} must be one of {', '.join(BY_NAME)}; got {value!r}")
+    return BY_NAME[label]

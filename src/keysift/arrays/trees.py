@@ -1,0 +1,115 @@
+"""Pytrees: arrays nested in dicts, lists, tuples, namedtuples and dataclasses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. `None` is a tree that has none."""
+
+    kind: str
+    """One of leaf, none, dict, list, tuple, namedtuple and dataclass."""
+    type: Any = None
+    keys: tuple[Any, ...] = ()
+    children: tuple[Structure, ...] = ()
+
+
+LEAF = Structure("leaf")
+NONE = Structure("none")
+
+
+def _is_numbers(value: Any) -> bool:
+    """A list of Python numbers, nested or empty, is one array and not a tree."""
+    if type(value) is list:
+        return not value or _is_numbers(value[0])
+    return isinstance(value, int | float | complex | np.generic)
+
+
+def _open(tree: Any) -> tuple[Structure, Sequence[Any]]:
+    """A tree's root, and its subtrees."""
+    kind = type(tree)
+    if tree is None:
+        return NONE, ()
+    if isinstance(tree, tuple):
+        if hasattr(tree, "_fields"):
+            return Structure("namedtuple", kind, tree._fields), tree
+        return Structure("tuple", tuple, tuple(range(len(tree)))), tree
+    if isinstance(tree, dict):
+        return Structure("dict", dict, tuple(tree)), list(tree.values())
+    if isinstance(tree, list) and not _is_numbers(tree):
+        return Structure("list", list, tuple(range(len(tree)))), tree
+    if hasattr(kind, "__dataclass_fields__"):
+        names = tuple(field.name for field in dataclasses.fields(tree))
+        return Structure("dataclass", kind, names), [getattr(tree, name) for name in names]
+    return LEAF, ()
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    root, subtrees = _open(tree)
+    if root is LEAF:
+        return [tree], LEAF
+    leaves: list[Any] = []
+    children = []
+    for subtree in subtrees:
+        more, child = flatten(subtree)
+        leaves += more
+        children.append(child)
+    return leaves, Structure(root.kind, root.type, root.keys, tuple(children))
+
+
+def flatten_like(tree: Any, structure: Structure, name: str) -> list[Any]:
+    """The leaves of a tree that must have a given structure. A dict's keys may come in any order."""
+    root, subtrees = _open(tree)
+    if structure.kind == "leaf" and root.kind in ("leaf", "list", "tuple") and all(map(_is_numbers, subtrees)):
+        return [tree]
+    if root.kind != structure.kind or set(root.keys) != set(structure.keys):
+        raise ValueError(f"{name} must be {_describe(structure)}, got {_describe(root)}")
+    by_key = dict(zip(root.keys, subtrees, strict=True))
+    leaves = []
+    for key, child in zip(structure.keys, structure.children, strict=True):
+        leaves += flatten_like(by_key[key], child, _path(name, structure, key))
+    return leaves
+
+
+def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def leaf_names(structure: Structure, name: str) -> list[str]:
+    """How an error message names each leaf, such as `values['cost']`."""
+    if structure.kind == "leaf":
+        return [name]
+    pairs = zip(structure.keys, structure.children, strict=True)
+    return [path for key, child in pairs for path in leaf_names(child, _path(name, structure, key))]
+
+
+def _path(name: str, parent: Structure, key: Any) -> str:
+    return f"{name}.{key}" if parent.kind in ("namedtuple", "dataclass") else f"{name}[{key!r}]"
+
+
+def _describe(root: Structure) -> str:
+    if root.kind in ("leaf", "none"):
+        return "an array" if root.kind == "leaf" else "None"
+    return f"a {root.kind} of {len(root.keys) if root.kind in ('list', 'tuple') else list(root.keys)}"
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure.kind in ("leaf", "none"):
+        return next(leaves) if structure.kind == "leaf" else None
+    children = [_build(child, leaves) for child in structure.children]
+    if structure.kind == "dict":
+        return dict(zip(structure.keys, children, strict=True))
+    if structure.kind == "namedtuple":
+        return structure.type(*children)
+    if structure.kind == "dataclass":
+        # The constructor is skipped: a `__post_init__` would transform the fields a second time.
+        built = object.__new__(structure.type)
+        for key, child in zip(structure.keys, children, strict=True):
+            object.__setattr__(built, key, child)
+        return built
+    return structure.type(children)

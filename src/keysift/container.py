@@ -1,0 +1,119 @@
+"""What HashMap, Indexer and PriorityQueue share: a place, a lock, and copies through their logical contents."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
+from keysift.arrays.locate import implied_library
+
+C = TypeVar("C", bound="Container")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def reads(method: Method) -> Method:
+    """Marks a public method that uses the state: callers take turns, and so do their streams."""
+
+    @functools.wraps(method)
+    def guarded(self: Container, *arguments: Any, **keywords: Any) -> Any:
+        with self._lock:
+            if (place := self._place) is not None and place.on_gpu:
+                self._stream = place.follow(self._stream, self._arrays)
+            return method(self, *arguments, **keywords)
+
+    return cast(Method, guarded)
+
+
+def writes(method: Method) -> Method:
+    """Marks a public method that changes the state."""
+    return reads(method)
+
+
+class Container(ABC):
+    def __init__(self, capacity: int | None, grow: bool, device: Any, *dtypes: Any) -> None:
+        """`dtypes` are the constructor's arguments as given: a PyTorch one settles the library."""
+        self._grow = as_flag(grow, "grow")
+        if capacity is None and not self._grow:
+            raise ValueError("grow=False needs a capacity, got None")
+        self._capacity = 0 if capacity is None else as_count(capacity, "capacity")
+        self._lock = threading.RLock()
+        self._stream: Any = None
+        self._library = implied_library(device, *dtypes)
+        self._device = device
+        self._place: Place | None = None
+        if self._library and device is not None:
+            self._settle(place_on(self._library, device))
+
+    # For subclasses
+
+    def _place_for(self, value: Any, name: str) -> Place:
+        """The container's place; or, while that is open, the one that a write of `value` would settle."""
+        if self._place is not None:
+            return self._place
+        given = place_of(value, name)
+        if self._device is None and self._library in (None, given.library):
+            return given
+        return place_on(self._library or given.library, "cpu")
+
+    def _settle(self, place: Place) -> None:
+        """Call once nothing in a first write can fail any more."""
+        self._place = place
+        self._stream = place.follow(self._stream, tuple)
+
+    def _refuse_capture(self) -> None:
+        """Call at the start of a write that may grow."""
+        if self._grow and self._place is not None and self._place.is_capturing():
+            raise RuntimeError(f"a write to a growing {type(self).__name__} cannot be captured; pass grow=False")
+
+    @abstractmethod
+    def _arrays(self) -> Sequence[Array]:
+        """Every array of the state."""
+
+    @abstractmethod
+    def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Settings, and the logical contents as new arrays; neither may depend on the layout or the device.
+
+        A setting is `None`, a bool, an int, a string, a `DType`, a `Structure`, or a tuple of those.
+        """
+
+    @classmethod
+    @abstractmethod
+    def _restore(cls: type[C], settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> C:
+        """The inverse of `_export`, from arrays in `place`. Raises `ValueError` if they are inconsistent."""
+
+    # For users
+
+    @property
+    @abstractmethod
+    def size(self) -> Array:
+        """The number of entries, as a new 0-d array. Does not wait for the GPU."""
+
+    def __len__(self) -> int:
+        """The number of entries. Waits for the GPU."""
+        return int(self.size)
+
+    @property
+    def device(self) -> Any:
+        """Where the entries live; `None` until the constructor or the first write settles it."""
+        return self._device if self._place is None else self._place.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the container holds."""
+        with self._lock:
+            return sum(array.nbytes for array in self._arrays())
+
+    @reads
+    def to(self: C, device: Any) -> C:
+        """A copy on a device. Waits for the GPU. A NumPy container that moves to a GPU becomes a PyTorch one."""
+        library = self._place.library if self._place else implied_library(device) or self._library
+        settings, contents = self._export()
+        place = place_on(library, device) if library else None
+        moved = {name: place.take(array, name) for name, array in contents.items()} if place else {}
+        copy = self._restore(settings, moved, place)
+        copy._device = device
+        return copy
