@@ -1,0 +1,121 @@
+import re
+
+import numpy as np
+import pytest
+
+from keysift.arrays import on_numpy
+from keysift.runtime import nvrtc
+from keysift.runtime.gpu import Gpu, Kernel
+from tests.backends import NumpyBackend, TorchBackend
+
+BACKENDS = {"numpy": NumpyBackend, "emulated": NumpyBackend, "torch": TorchBackend, "cuda": TorchBackend}
+FIXTURES = {"backend": list(BACKENDS), "torch_backend": ["torch", "cuda"], "gpu_backend": ["emulated", "cuda"]}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default="numpy,torch,cuda", help=f"some of {','.join(BACKENDS)}")
+    parser.addoption("--emulate", action="store_true", help="short for --backends=emulated")
+    parser.addoption("--portable", action="store_true", help="treat the GPU as the oldest supported one")
+
+
+def pytest_configure(config):
+    if config.getoption("portable"):
+        from keysift.runtime.driver import DriverGpu
+
+        DriverGpu.portable = True
+
+
+def pytest_generate_tests(metafunc):
+    config = metafunc.config
+    chosen = ["emulated"] if config.getoption("emulate") else config.getoption("backends").split(",")
+    for fixture, names in FIXTURES.items():
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [name for name in names if name in chosen], indirect=True)
+
+
+def open_backend(request, monkeypatch):
+    backend = BACKENDS[request.param](request.param)
+    if backend.name == "cuda" and not backend.torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if backend.emulated:
+        from tests.emulator import EmulatedGpu, EmulatedPlace
+
+        if not hasattr(request.config, "emulated_gpu"):
+            request.config.emulated_gpu = EmulatedGpu(75 if request.config.getoption("portable") else 90)
+        monkeypatch.setattr(on_numpy, "PLACE", EmulatedPlace(request.config.emulated_gpu))
+    return backend
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Each library on each device."""
+    return open_backend(request, monkeypatch)
+
+
+@pytest.fixture
+def torch_backend(request, monkeypatch):
+    return open_backend(request, monkeypatch)
+
+
+@pytest.fixture
+def gpu_backend(request, monkeypatch):
+    return open_backend(request, monkeypatch)
+
+
+@pytest.fixture
+def on_cpu():
+    """`on_cpu(ks.f, *numpy_arrays)` runs the CPU kernels, also in a test whose NumPy arrays go to the emulator."""
+
+    def call(function, *arguments, **keywords):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(on_numpy, "PLACE", on_numpy.NumpyPlace())
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+class IdleKernel(Kernel):
+    def configure(self, grid, block, **shape):
+        return lambda stream, *arguments: None
+
+    def resident_blocks(self, block, shared=0, cluster=1):
+        return 128
+
+
+class OfflineGpu(Gpu):
+    """Compiles what a planner loads, and launches nothing."""
+
+    multiprocessors = 128
+    l2_bytes = 32 << 20
+
+    def __init__(self, arch):
+        self.arch = arch
+        self.max_shared = (227 if arch >= 90 else 64) << 10
+        self.compiled = set()
+
+    def load(self, path, *kernels):
+        assert nvrtc.compile_kernels(path, kernels, f"sm_{self.arch}").image.startswith(b"\x7fELF")
+        self.compiled.update(kernel.split("<")[0] for kernel in kernels)
+        return tuple(IdleKernel() for _ in kernels)
+
+    def fill(self, stream, address, byte, nbytes):
+        pass
+
+    def copy(self, stream, target, source, nbytes):
+        pass
+
+    def assert_compiled_all(self, folder, except_for=()):
+        """Every kernel of a family was compiled, other than those that this architecture does without."""
+        text = "".join(path.read_text() for path in (nvrtc.PACKAGE / folder).glob("*.cuh"))
+        text = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", text)
+        assert set(re.findall(r"__global__\s+void\s+(\w+)", text)) - set(except_for) <= self.compiled
+
+
+@pytest.fixture(params=[75, 90], ids=lambda arch: f"sm_{arch}")
+def offline_gpu(request):
+    return OfflineGpu(request.param)

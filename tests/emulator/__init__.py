@@ -1,0 +1,121 @@
+"""Runs the CUDA kernels on the CPU, on NumPy arrays, so that they can be debugged without a GPU.
+
+It needs g++ on x86-64. It finds wrong logic, missing barriers, misaligned accesses and writes just outside an
+output; it cannot find faults that depend on a GPU's weaker memory order.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from keysift.arrays.on_numpy import NumpyPlace, address_of
+from keysift.runtime import cache, nvrtc
+from keysift.runtime.gpu import Gpu, Kernel
+
+HERE = Path(__file__).parent
+FLAGS = ("-shared", "-fPIC", "-O1", "-g1", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off")
+KERNEL_FLAGS = ("-std=c++17", "-fno-gnu-unique", "-fsanitize=alignment,bounds", "-fno-sanitize-recover", "-latomic")
+POISON, GUARD = 0xA5, 256
+
+
+def build(source, dependencies, flags, mode=ctypes.DEFAULT_MODE):
+    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
+    library = cache.folder() / f"{cache.digest(source, dependencies, headers, FLAGS, flags)}.emulated.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        temporary = f"{library}.{os.getpid()}"
+        command = ["g++", *FLAGS, f"-I{HERE}", f"-I{nvrtc.PACKAGE}", "-x", "c++", "-", *flags, "-o", temporary]
+        result = subprocess.run(command, input=source, text=True, capture_output=True)
+        if result.returncode:
+            raise RuntimeError(result.stderr[:6000])
+        os.replace(temporary, library)
+    return ctypes.CDLL(str(library), mode)
+
+
+@functools.cache
+def scheduler():
+    library = build((HERE / "scheduler.cpp").read_text(), None, ("-std=c++20", "-O2"), ctypes.RTLD_GLOBAL)
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
+class EmulatedKernel(Kernel):
+    def __init__(self, gpu, name, library, index):
+        self.gpu, self.name, self.library = gpu, name, library
+        self.function, self.words = library[f"kernel_{index}"], library[f"words_{index}"]()
+
+    def configure(self, grid, block, *, shared=0, cluster=1, cooperative=False, overlap=False):
+        x, y = grid if isinstance(grid, tuple) else (grid, 1)
+        assert 0 < block <= 1024 and 0 <= x < 2**31 and 0 <= y < 2**16 and shared <= self.gpu.max_shared
+        assert x % cluster == 0 and cluster <= (16 if self.gpu.arch >= 90 else 1)
+        assert not cooperative or x * y <= self.resident_blocks(block, shared, cluster)
+
+        def launch(stream, *arguments):
+            assert len(arguments) == self.words, f"{self.name} takes {self.words} arguments, got {len(arguments)}"
+            assert all(isinstance(a, int | np.integer) and -(2**63) <= a < 2**63 for a in arguments), arguments
+            words = (ctypes.c_int64 * len(arguments))(*arguments)
+            shape = map(int, (x, y, block, cluster, cooperative))
+            if error := scheduler().launch(self.function, self.library.anchor, words, *shape):
+                raise RuntimeError(f"{self.name}: {error.decode()}")
+
+        return launch
+
+    def resident_blocks(self, block, shared=0, cluster=1):
+        return max(cluster, self.gpu.multiprocessors // cluster * cluster)
+
+
+class EmulatedGpu(Gpu):
+    def __init__(self, arch=90, multiprocessors=4):
+        self.arch, self.multiprocessors = arch, multiprocessors
+        self.max_shared = (227 if arch >= 90 else 64) << 10
+        self.l2_bytes = 1 << 20
+        self.load = functools.cache(self.load)
+
+    def load(self, path, *kernels):
+        scheduler()
+        exports = "".join(f"EXPORT_KERNEL({index}, {kernel})\n" for index, kernel in enumerate(kernels))
+        library = build(f'#include "cuda.h"\n#include "{path}"\n{exports}', nvrtc.sources(path), KERNEL_FLAGS)
+        return tuple(EmulatedKernel(self, name, library, index) for index, name in enumerate(kernels))
+
+    def fill(self, stream, address, byte, nbytes):
+        ctypes.memset(address, byte, nbytes)
+
+    def copy(self, stream, target, source, nbytes):
+        ctypes.memmove(target, source, nbytes)
+
+
+class EmulatedPlace(NumpyPlace):
+    """New arrays are poisoned, and stand between guard bytes."""
+
+    on_gpu = True
+
+    def __init__(self, gpu):
+        self.gpu = gpu
+
+    def empty(self, shape, dtype):
+        raw = np.full(int(np.prod(shape)) * dtype.size + 3 * GUARD, POISON, np.uint8)
+        return np.ndarray(shape, self.native(dtype), raw, GUARD + -address_of(raw) % GUARD)
+
+    def run(self, operation, inputs, options=(), scalars=()):
+        hash(options)
+        specs = [None if array is None else self.spec(array) for array in inputs]
+        outputs = [spec and self.empty(*spec) for spec in operation.results(options, *specs)]
+        plan = operation.plan(self.gpu, options, *specs)
+        workspace = self.empty((plan.workspace,), self.dtype(np.uint8()))
+        arrays = [workspace, *inputs, *outputs]
+        plan.launch(0, *[0 if array is None or not array.size else address_of(array) for array in arrays], *scalars)
+        for position, array in enumerate(arrays):
+            assert guards_intact(array), f"{operation} wrote outside array {position} (0 is the workspace)"
+        return outputs
+
+
+def guards_intact(array):
+    raw = getattr(array, "base", None)
+    if not isinstance(raw, np.ndarray) or raw.dtype != np.uint8 or raw.size != array.nbytes + 3 * GUARD:
+        return True
+    start = address_of(array) - address_of(raw)
+    return (raw[:start] == POISON).all() and (raw[start + array.nbytes :] == POISON).all()
