@@ -1,0 +1,114 @@
+// A stable merge sort of equal rows of (key, payload) pairs: blocks sort tiles, then each pass doubles the runs.
+//
+// Passes alternate between the output and a spare copy. How many a row needs follows from its live length, so the
+// tiles start on the side from which the last needed pass ends in the output, and later passes skip the row.
+// Within a kernel no block writes what another reads.
+#pragma once
+#include "runtime/sync.cuh"
+#include "sorting/block_sort.cuh"
+
+constexpr int SORT_THREADS = 256;
+
+template <class Key, class Payload>
+struct alignas(2 * (sizeof(Key) > sizeof(Payload) ? sizeof(Key) : sizeof(Payload))) SortPair {
+  Key key;
+  Payload payload;
+};
+
+struct ByKey {
+  template <class Pair> __device__ bool operator()(const Pair& x, const Pair& y) const { return x.key < y.key; }
+};
+
+template <class Key, class Payload> struct SortColumns {
+  Key* keys;
+  Payload* payloads;
+
+  __device__ void store(i64 first, const SortPair<Key, Payload>* pairs, int count) const {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      const SortPair<Key, Payload> pair = pairs[i];
+      keys[first + i] = pair.key;
+      payloads[first + i] = pair.payload;
+    }
+  }
+};
+
+struct SortRows {
+  i64 count, length;
+  const i64* live_lengths;
+};
+
+// Calls `work(row_start, live_length, first, count)` for this block's share of the tiles that hold live pairs.
+template <int TILE, class Work> __device__ __forceinline__ void for_each_tile(SortRows rows, Work work) {
+  for (i64 row = blockIdx.y; row < rows.count; row += gridDim.y) {
+    const i64 live = rows.live_lengths ? min(rows.live_lengths[row], rows.length) : rows.length;
+    for (i64 first = i64(blockIdx.x) * TILE; first < live; first += i64(gridDim.x) * TILE) {
+      work(row * rows.length, live, first, int(min(live - first, i64(TILE))));
+      __syncthreads();
+    }
+  }
+}
+
+// How many passes join runs of this length into one.
+__device__ __forceinline__ int passes_left(i64 run, i64 live) {
+  int passes = 0;
+  for (; run < live; run *= 2) ++passes;
+  return passes;
+}
+
+// `input` may be `output`. Without input payloads, each key's is its position in the row.
+// Rows shorter than a tile may have fewer than SORT_THREADS threads.
+template <class Key, class Payload, int ITEMS>
+__global__ void __launch_bounds__(SORT_THREADS)
+sort_tiles(SortColumns<Key, Payload> input, SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare,
+           SortRows rows) {
+  constexpr int TILE = SORT_THREADS * ITEMS;
+  auto* pairs = dynamic_shared<SortPair<Key, Payload>>();
+  release_next_kernel();
+  for_each_tile<TILE>(rows, [&](i64 row_start, i64 live, i64 first, int count) {
+#pragma unroll
+    for (int step = 0; step < ITEMS; ++step) {
+      const int i = step * blockDim.x + threadIdx.x;
+      const i64 at = row_start + first + i;
+      if (i < count) pairs[i] = {input.keys[at], input.payloads ? input.payloads[at] : Payload(first + i)};
+    }
+    block_sort<ITEMS>(pairs, count, ByKey{});
+    (passes_left(TILE, live) % 2 ? spare : output).store(row_start + first, pairs, count);
+  });
+}
+
+// Joins neighbouring runs of `TILE << pass` pairs.
+template <class Key, class Payload, int ITEMS>
+__global__ void __launch_bounds__(SORT_THREADS)
+merge_runs(SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare, SortRows rows, i64 pass) {
+  constexpr int TILE = SORT_THREADS * ITEMS;
+  auto* pairs = dynamic_shared<SortPair<Key, Payload>>();
+  __shared__ i64 splits[2];
+  const i64 run = i64(TILE) << pass;
+  await_previous_kernel();
+  release_next_kernel();
+  for_each_tile<TILE>(rows, [&](i64 row_start, i64 live, i64 first, int count) {
+    if (run >= live) return;
+    const bool to_output = passes_left(run, live) % 2;
+    const SortColumns<Key, Payload> source = to_output ? spare : output;
+    const i64 begin = (first / TILE >> (pass + 1)) * 2 * run;
+    const i64 middle = min(begin + run, live), end = min(middle + run, live);
+    if (warp_index() == 0) {
+      const Key* keys = source.keys + row_start;
+      const int side = lane_index() / 16;
+      const i64 split = group_merge_path<16, TILE>(keys + begin, middle - begin, keys + middle, end - middle,
+                                                   first - begin + side * count, [](Key x, Key y) { return x < y; });
+      if (lane_index() % 16 == 0) splits[side] = split;
+    }
+    __syncthreads();
+    const int a_count = splits[1] - splits[0];
+    const i64 a_first = row_start + begin + splits[0], b_first = row_start + middle + first - begin - splits[0];
+#pragma unroll
+    for (int step = 0; step < ITEMS; ++step) {
+      const int i = step * SORT_THREADS + threadIdx.x;
+      const i64 at = i + (i < a_count ? a_first : b_first - a_count);
+      if (i < count) pairs[i] = {source.keys[at], source.payloads[at]};
+    }
+    block_merge<ITEMS>(pairs, a_count, count, ByKey{});
+    (to_output ? output : spare).store(row_start + first, pairs, count);
+  });
+}
