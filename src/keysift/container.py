@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
 from keysift.arrays.locate import implied_library
+from keysift.runtime.interrupts import uninterrupted
 
 C = TypeVar("C", bound="Container")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -29,8 +30,8 @@ def reads(method: Method) -> Method:
 
 
 def writes(method: Method) -> Method:
-    """Marks a public method that changes the state."""
-    return reads(method)
+    """Marks a public method that changes the state. It also runs to its end before an interrupt is raised."""
+    return reads(functools.wraps(method)(functools.partial(uninterrupted, method)))  # type: ignore[return-value]
 
 
 class Container(ABC):

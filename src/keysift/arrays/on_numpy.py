@@ -127,6 +127,9 @@ class NumpyPlace(Place):
     def argsort(self, array: Array) -> Array:
         return np.argsort(array, kind="stable")
 
+    def nonzero(self, flags: Array) -> Array:
+        return np.flatnonzero(flags)
+
     def to_numpy(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
 

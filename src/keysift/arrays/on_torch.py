@@ -132,6 +132,9 @@ class TorchPlace(Place):
     def argsort(self, array: Array) -> Array:
         return torch.argsort(array, stable=True)
 
+    def nonzero(self, flags: Array) -> Array:
+        return flags.nonzero().reshape(-1)
+
     def to_numpy(self, array: Array) -> NDArray[Any]:
         host = array.detach().cpu().resolve_conj().resolve_neg()
         if not host.is_floating_point() or host.dtype in (torch.float16, torch.float32, torch.float64):

@@ -137,6 +137,10 @@ class Place(ABC):
         """The stable order of a flat array of signed integers."""
 
     @abstractmethod
+    def nonzero(self, flags: Array) -> Array:
+        """The positions at which a flat bool array is true. Waits."""
+
+    @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
         """Waits. The result may share the array's memory."""
 
