@@ -22,8 +22,7 @@ except ImportError as error:
     ) from error
 
 OLDEST_ARCH = 75
-_MAX_ARGUMENTS = 512
-_PACKERS = [struct.Struct(f"{count + 1}q").pack_into for count in range(_MAX_ARGUMENTS)]
+_OLDEST_DRIVER = 12040
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -35,23 +34,31 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class _Arguments(threading.local):
-    """Each thread's packed kernel arguments, after their size, and the driver's `extra` list that points at both."""
+    """A kernel's packed arguments and the driver's table of pointers to them, one of each per thread."""
 
-    def __init__(self) -> None:
-        packed = (ctypes.c_int64 * _MAX_ARGUMENTS)()
-        start = ctypes.addressof(packed)
-        buffer_pointer, buffer_size, end = 1, 2, 0
-        self._extra = (ctypes.c_void_p * 5)(buffer_pointer, start + 8, buffer_size, start, end)
-        self.both = packed, ctypes.addressof(self._extra)
+    def __init__(self, offsets: list[int], words: int) -> None:
+        packed = (ctypes.c_int64 * words)()
+        self._table = (ctypes.c_void_p * len(offsets))(*[ctypes.addressof(packed) + offset for offset in offsets])
+        self.both = packed, ctypes.addressof(self._table)
 
 
-_arguments = _Arguments()
+def _parameters(function: Any) -> tuple[list[int], int]:
+    """The byte offset of each of a kernel's parameters, and the 64-bit words that they fill."""
+    offsets: list[int] = []
+    end = 0
+    while not (found := cu.cuFuncGetParamInfo(function, len(offsets)))[0]:
+        offsets.append(found[1])
+        end = found[1] + found[2]
+    return offsets, end // 8
 
 
 class _DriverKernel(Kernel):
     def __init__(self, gpu: DriverGpu, function: Any) -> None:
         self._gpu = gpu
         self._function = function
+        offsets, words = _parameters(function)
+        self._arguments = _Arguments(offsets, words)
+        self._pack = struct.Struct(f"{words}q").pack_into
         names = cu.CUfunction_attribute
         static = _checked(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = gpu.max_shared - static
@@ -74,18 +81,18 @@ class _DriverKernel(Kernel):
             return lambda stream, *arguments: None
         attributes = _attributes(cluster, cooperative, overlap and self._gpu.arch >= 90)
         function, gpu, launch_kernel = self._function, self._gpu, cu.cuLaunchKernelEx
+        local, pack = self._arguments, self._pack
         configs: dict[int, Any] = {}
 
         def launch(stream: int, *arguments: int) -> None:
             config = configs.get(stream)
             if config is None:
                 config = configs[stream] = _config(shape, block, shared, attributes, stream)
-            packed, extra = _arguments.both
-            count = len(arguments)
-            _PACKERS[count](packed, 0, 8 * count, *arguments)
-            result = launch_kernel(config, function, 0, extra)
+            packed, table = local.both
+            pack(packed, 0, *arguments)
+            result = launch_kernel(config, function, table, 0)
             if result[0]:
-                gpu.retry(result, launch_kernel, config, function, 0, extra)
+                gpu.retry(result, launch_kernel, config, function, table, 0)
 
         return launch
 
@@ -139,9 +146,11 @@ class DriverGpu(Gpu):
     def __init__(self, ordinal: int) -> None:
         try:
             _checked(cu.cuInit(0))
+            if (version := _checked(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
+                raise RuntimeError(f"the driver is for CUDA {version // 1000}.{version % 1000 // 10}")
         except RuntimeError as error:
             raise RuntimeError(
-                f"keysift could not start CUDA ({error}). Install an NVIDIA driver for CUDA 12 or later, "
+                f"keysift could not start CUDA ({error}). Install an NVIDIA driver for CUDA 12.4 or later, "
                 "and check that `nvidia-smi` lists the GPU."
             ) from error
         device = _checked(cu.cuDeviceGet(ordinal))
