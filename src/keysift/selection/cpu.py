@@ -1,0 +1,91 @@
+"""The top-k operations on the CPU: launchers that bring every input to one form, so that few kernels are compiled."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keysift.runtime import pool
+from keysift.runtime.dtypes import BFLOAT16, INT64
+from keysift.runtime.operation import Buffer
+from keysift.runtime.order import order_of
+from keysift.selection import cpu_kernels
+from keysift.selection.operations import Options, padding_bits
+
+_GRAIN = 100_000
+_NONE = np.empty(0, np.int64)
+
+
+def select_rows(
+    options: Options, row_ptr: Buffer | None, scores: Buffer, row_k: Buffer | None, out: Buffer, indices: Buffer | None
+) -> None:
+    if out.size == 0:
+        return
+    if row_ptr is None:
+        bounds = np.arange(math.prod(scores.shape[:-1]) + 1) * scores.shape[-1]
+        table = scores.bits.reshape(-1, 1)
+    else:
+        bounds = _counts(row_ptr, scores.shape[0])
+        table = _table(scores)
+    _select(options, bounds, table, _NONE, row_ptr is None, scores, row_k, out, indices)
+
+
+def select_groups(
+    options: Options, groups: Buffer, scores: Buffer, row_k: Buffer | None, out: Buffer, indices: Buffer | None
+) -> None:
+    if out.size == 0:
+        return
+    ids, table = groups.numbers.astype(np.int64, copy=False), _table(scores)
+    # Each part reads all the ids, so many parts gain little.
+    parts = min(pool.parts_for(ids.size, _GRAIN), 8)
+    bounds = np.zeros(options[3] + 1, np.int64)
+    pool.run(cpu_kernels.count_groups, parts, ids, bounds[1:])
+    np.cumsum(bounds, out=bounds)
+    origin = np.empty(bounds[-1], np.int64)
+    pool.run(cpu_kernels.list_groups, parts, ids, bounds[:-1].copy(), origin)
+    _select(options, bounds, table.take(origin, 0), origin, False, scores, row_k, out, indices)
+
+
+def _table(scores: Buffer) -> NDArray[Any]:
+    return scores.bits.reshape(scores.shape[0], math.prod(scores.shape[1:]))
+
+
+def _counts(buffer: Buffer, limit: int) -> NDArray[np.int64]:
+    """Numbers of any dtype as int64. The kernel clamps them; those that int64 cannot hold are clamped here."""
+    if buffer.dtype is BFLOAT16:
+        numbers = (buffer.bits.astype(np.uint32) << 16).view(np.float32)
+    else:
+        numbers = buffer.view(buffer.dtype.name)
+    if buffer.dtype.is_float:
+        numbers = np.fmin(np.fmax(numbers.astype(np.float64), 0), limit)
+    elif not INT64.holds(buffer.dtype):
+        numbers = np.minimum(numbers, np.uint64(limit))
+    return numbers.astype(np.int64, copy=False)
+
+
+def _select(
+    options: Options, bounds: NDArray[np.int64], table: NDArray[Any], origin: NDArray[np.int64], from_row_start: bool,
+    scores: Buffer, row_k: Buffer | None, out: Buffer, indices: Buffer | None,
+) -> None:  # fmt: skip
+    """`table` is `[edges, heads]`, row after row."""
+    k, largest = options[:2]
+    edges, heads = table.shape
+    if indices is None:
+        k, mask, values, positions = min(k, edges), out.bits, np.empty(0, table.dtype), _NONE
+        mask[:] = 0
+    else:
+        mask, values = np.empty(0, np.uint8), out.bits
+        positions = indices.numbers if indices.dtype is INT64 else np.empty(indices.size, np.int64)
+    each_k = _NONE if row_k is None else _counts(row_k, edges)
+    padding = table.dtype.type(padding_bits(scores.dtype, largest))
+    parts = pool.parts_for(edges + values.size // heads, _GRAIN)
+    for head in range(heads):
+        pool.run(
+            cpu_kernels.select, parts, bounds, np.ascontiguousarray(table[:, head]), order_of(scores.dtype, largest),
+            k, each_k, origin, from_row_start, head, heads, padding, values, positions, mask,
+        )  # fmt: skip
+    if indices is not None and indices.dtype is not INT64:
+        indices.numbers[:] = positions

@@ -1,0 +1,207 @@
+"""Plans top-k of rows on a GPU. `topk.cuh` describes the kernels, and its headers explain the constants below."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keysift.runtime.dtypes import NUMBERS, DType, to_signed
+from keysift.runtime.gpu import Gpu, Kernel
+from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
+from keysift.selection.operations import Options, padding_bits
+from keysift.sorting.cuda import plan_sort
+
+_SHORT_ROW = 32
+_PIECE, _PIECE_KEYS, _PIECE_RUNS = 4096, 512, 320
+_WARP_RESULTS = 128
+_WARP_KERNEL_THREADS, _SHORT_KERNEL_THREADS, _GRID_THREADS = 128, 256, 1024
+_GRID_OVERHEAD = 32768
+_COUNTER_BYTES = 48
+
+# Up to here, more launches would cost more than balancing the work could save.
+FEW_TASKS, FEW_EDGES = 32768, 65536
+# Positions take 64 bits from here on.
+WIDE = 2**31
+
+
+class Shape(NamedTuple):
+    """What a plan depends on, besides its options."""
+
+    rows: int
+    edges: int
+    heads: int
+    dtype: DType
+    row_ptr: DType | None
+    """`None` for rows of equal length."""
+    row_k: DType | None
+
+    @property
+    def tasks(self) -> int:
+        return self.rows * self.heads
+
+    @property
+    def longest(self) -> int:
+        return self.edges if self.row_ptr else self.edges // max(self.rows, 1)
+
+    @property
+    def position_bytes(self) -> int:
+        return 8 if max(self.edges, self.rows + 1) * self.heads >= WIDE else 4
+
+    @property
+    def key_bytes(self) -> int:
+        return max(self.dtype.size, 4)
+
+
+def plan_rows(gpu: Gpu, options: Options, row_ptr: Spec | None, scores: Spec, row_k: Spec | None) -> Plan:
+    if row_ptr is None:
+        shape = Shape(math.prod(scores.shape[:-1]), scores.size, 1, scores.dtype, None, None)
+    else:
+        heads, k_dtype = math.prod(scores.shape[1:]), row_k.dtype if row_k else None
+        shape = Shape(row_ptr.size - 1, scores.shape[0], heads, scores.dtype, row_ptr.dtype, k_dtype)
+    return plan_selection(gpu, options, shape)
+
+
+def plan_selection(gpu: Gpu, options: Options, shape: Shape) -> Plan:
+    """Its launch is `launch(stream, workspace, row_ptr, scores, row_k, out, indices, origin=0)`."""
+    k, largest, index_dtype, _ = options
+    planner = _Planner(gpu, shape, shape.longest if shape.row_k else min(k, shape.longest), index_dtype is None)
+    mask_bytes = shape.edges * shape.heads if planner.mask else 0
+    k = planner.k if planner.mask else k
+    run = planner.plan(k) if k and shape.tasks else lambda *arguments: None
+    codes = [NUMBERS.index(dtype) if dtype else 0 for dtype in (shape.row_ptr, shape.row_k)]
+    constants = (
+        shape.tasks, shape.edges, shape.heads, shape.longest, k, *codes, index_dtype.size if index_dtype else 0,
+        -largest, to_signed(padding_bits(shape.dtype, largest)),
+    )  # fmt: skip
+
+    def launch(
+        stream: int, workspace: int, row_ptr: int, scores: int, row_k: int, out: int, indices: int, origin: int = 0
+    ) -> None:
+        if mask_bytes:
+            gpu.fill(stream, out, 0, mask_bytes)
+        run(stream, workspace, (row_ptr, scores, row_k, origin, out, indices, *constants))
+
+    return Plan(launch, planner.layout.nbytes)
+
+
+_Run = Callable[[int, int, tuple[int, ...]], None]
+"""`run(stream, workspace, job)`"""
+
+
+class _Planner:
+    def __init__(self, gpu: Gpu, shape: Shape, k: int, mask: bool) -> None:
+        self.gpu, self.shape, self.mask = gpu, shape, mask
+        self.k = k
+        """The most winners that a row can have."""
+        self.layout = Layout()
+        flags = shape.position_bytes == 8, mask, shape.heads > 1
+        self.variant = f"Variant<{shape.dtype.cuda}, {', '.join(str(flag).lower() for flag in flags)}>"
+        self.stage = 1040 if k > 64 and shape.key_bytes == 4 else 528
+        self.candidate_bytes = 2 * max(shape.key_bytes, shape.position_bytes)
+
+    def load(self, name: str, *parameters: int) -> Kernel:
+        return self.gpu.load("selection/topk.cuh", f"{name}<{', '.join(map(str, (self.variant, *parameters)))}>")[0]
+
+    def block_can_finish(self, threads: int) -> bool:
+        return self.mask or self.k <= threads * (5 if self.candidate_bytes == 8 else 2)
+
+    def summary(self) -> tuple[int, int]:
+        """The keys in the summary of the longest row, and in its shortlist; or none, and the whole row."""
+        length = self.shape.longest
+        if self.k > length // 16:
+            return 0, length
+        shift = min(max((length.bit_length() - self.k.bit_length()) // 2, 3), 10)
+        return ((length + 6) >> shift) + 1, self.k << shift
+
+    def plan(self, width: int) -> _Run:
+        """`width` counts a row's results with their padding."""
+        shape = self.shape
+        if shape.row_ptr:
+            few = shape.tasks <= FEW_TASKS and shape.edges <= min(FEW_EDGES, max(_PIECE, 512 * shape.rows))
+            return self.few_rows() if few and self.block_can_finish(_WARP_KERNEL_THREADS) else self.all_rows()
+        if shape.longest <= _SHORT_ROW and width <= 64 and shape.tasks > FEW_TASKS:
+            short_rows = self.short_rows()
+            return lambda stream, workspace, job: short_rows(stream, *job, *[0] * 9)
+        # A warp to each long row is best only if that fills the GPU.
+        fills = shape.longest <= _PIECE or shape.tasks >= 16 * self.gpu.multiprocessors
+        fits = shape.longest <= self.stage or (fills and max(self.summary()) <= self.stage)
+        return self.few_rows() if fits and self.k <= _WARP_RESULTS else self.all_rows()
+
+    def few_rows(self) -> _Run:
+        grid = ceil_div(32 * self.shape.tasks, _WARP_KERNEL_THREADS)
+        few_rows = self.load("few_rows", self.stage).configure(grid, _WARP_KERNEL_THREADS)
+        return lambda stream, workspace, job: few_rows(stream, *job)
+
+    def short_rows(self) -> Callable[..., None]:
+        registers = 8 if self.shape.row_k else 0 if self.k > 8 else 1 << max(self.k - 1, 0).bit_length()
+        grid = ceil_div(self.shape.tasks, _SHORT_KERNEL_THREADS)
+        return self.load("short_rows", self.stage, registers).configure(grid, _SHORT_KERNEL_THREADS)
+
+    def resident(self, kernel: Kernel, threads: int, blocks: int, overlap: bool) -> Callable[..., None]:
+        """A launch of the blocks that the GPU holds at once, if there may be work for so many."""
+        return kernel.configure(min(blocks, kernel.resident_blocks(threads)), threads, overlap=overlap)
+
+    def all_rows(self) -> _Run:
+        gpu, shape, layout = self.gpu, self.shape, self.layout
+        ragged, position = shape.row_ptr is not None, shape.position_bytes
+        runs, shortlist = self.summary()
+        if ragged:
+            row_pieces = 0
+            pieces = 2 * (shape.edges // _PIECE) * shape.heads + 2 if shape.edges > _PIECE else 0
+            has_grid = runs + shortlist > _GRID_OVERHEAD * shape.heads
+        else:
+            row_pieces = ceil_div(shape.longest + 7, _PIECE) if runs and shape.longest > _PIECE else 0
+            pieces = row_pieces * shape.tasks
+            has_grid = runs + shortlist > _GRID_OVERHEAD * shape.tasks
+
+        listed = shape.tasks if ragged else 0
+        sizes = (
+            _COUNTER_BYTES, listed * position, listed * 2 * position, pieces * position * ragged,
+            pieces * _PIECE_KEYS * shape.key_bytes, pieces * _PIECE_RUNS * 4,
+        )  # fmt: skip
+        offsets = [layout.add(size) for size in sizes]
+        width = 0 if self.block_can_finish(_GRID_THREADS) else self.k
+        sizes_of_spill = (
+            shape.tasks * width * shape.key_bytes, shape.tasks * width * position, shape.tasks * 8 * bool(width),
+            5 * _GRID_THREADS * self.candidate_bytes * has_grid,
+        )  # fmt: skip
+        keys, positions, counts, passing = (layout.add(size) for size in sizes_of_spill)
+
+        short_rows = middle_rows = long_rows = giant_rows = None
+        if ragged:
+            short_rows = self.short_rows()
+        if ragged or pieces:
+            blocks = ceil_div(32 * (pieces + listed), _WARP_KERNEL_THREADS)
+            middle_rows = self.resident(self.load("middle_rows", self.stage), _WARP_KERNEL_THREADS, blocks, ragged)
+        if ragged or not has_grid:
+            threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS
+            long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, middle_rows is not None)
+        if has_grid:
+            giant_rows = self.load("giant_rows").configure(gpu.multiprocessors, _GRID_THREADS, cooperative=True)
+            meeting = layout.add(3 * 4 * _GRID_THREADS * position + 2 * gpu.multiprocessors * 16)
+        if width:
+            sort = plan_sort(gpu, shape.tasks, width, shape.key_bytes, position)
+            sort_space = layout.add(sort.workspace)
+            spilled_rows = self.load("spilled_rows").configure(ceil_div(shape.tasks * width, 256), 256)
+
+        def run(stream: int, workspace: int, job: tuple[int, ...]) -> None:
+            lists = (*[workspace + offset for offset in offsets], pieces, row_pieces, has_grid)
+            spill = (workspace + keys, workspace + positions, workspace + counts, width, workspace + passing)
+            if width:
+                gpu.fill(stream, workspace + counts, 0, 8 * shape.tasks)
+            if ragged or has_grid:
+                gpu.fill(stream, lists[0], 0, _COUNTER_BYTES)
+            if short_rows:
+                short_rows(stream, *job, *lists)
+            if middle_rows:
+                middle_rows(stream, *job, *lists)
+            if long_rows:
+                long_rows(stream, *job, *lists, *spill)
+            if giant_rows:
+                giant_rows(stream, *job, *lists, *spill, workspace + meeting)
+            if width:
+                sort.launch(stream, workspace + sort_space, *spill[:2], *spill[:3])
+                spilled_rows(stream, *job, *spill)
+
+        return run

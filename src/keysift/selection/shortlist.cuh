@@ -1,0 +1,128 @@
+// Reads a long row once, and leaves a small part of it to select from.
+//
+// The row is cut into runs of 2^shift scores, and its summary holds the best key of each. Rank the runs by that
+// key, and then by position: each of the first k holds a score that beats every score of the others, so the
+// row's k best lie in those k runs. With runs of about sqrt(length / k) scores, two selections among about
+// sqrt(length * k) keys remain, whatever the order of the scores.
+//
+// Runs are aligned in memory, so the first and the last may be short. A "cell" is a position in the row plus
+// the row's lead: the number of scores by which it starts past an aligned octet.
+#pragma once
+#include "selection/select.cuh"
+
+constexpr int OCTETS = 4;  // A lane loads eight scores at a time, and has this many loads under way.
+constexpr u32 STEP = WARP * 8 * OCTETS;
+
+template <class V> __device__ __forceinline__ u32 lead_of(const Row<V>& row) {
+  return V::HEADS ? 0 : u64(row.address(0)) / sizeof(typename V::Score) % 8;
+}
+
+template <class V> __device__ __forceinline__ int run_shift(const Row<V>& row) {
+  return min(max((bit_length(row.length) - bit_length(row.k)) / 2, 3), bit_length(STEP) - 1);
+}
+
+template <class V> __device__ __forceinline__ PositionOf<V> run_count(const Row<V>& row) {
+  return ((row.length + lead_of(row) - 1) >> run_shift(row)) + 1;
+}
+
+// Whether a summary would rule out at least half of the row.
+template <class V> __device__ __forceinline__ bool gains_from_summary(const Row<V>& row) {
+  return row.k <= row.length / 16;
+}
+
+// A warp writes the summary of cells [begin, end), which are multiples of STEP or the row's end. Each run has
+// one writer; the scores outside whole octets join in after a barrier.
+template <class V, class Position = PositionOf<V>, class Key = KeyOf<V>>
+__device__ __forceinline__ void summarize(const Row<V>& row, PositionOf<V> begin, PositionOf<V> end, KeyOf<V>* summary) {
+  using Score = typename V::Score;
+  const int shift = run_shift(row);
+  const Position lead = lead_of(row);
+  const Position odd_cell = lane_index() < 8 ? lane_index() : end / 8 * 8 + lane_index() - 8;
+  const bool is_odd = odd_cell >= max(lead, begin) && odd_cell < end && (lane_index() >= 8 || lead);
+  const Score odd = is_odd ? row.score(odd_cell - lead) : 0;
+
+#pragma unroll 1
+  for (Position step = begin; step < end; step += STEP) {
+    const auto cell = [&](int i) { return step + 8 * (lane_index() + WARP * i); };
+    const auto is_whole = [&](int i) { return cell(i) >= lead && cell(i) + 8 <= end; };
+    Pack<Score, 8> octets[OCTETS];
+#pragma unroll
+    for (int i = 0; i < OCTETS; ++i) {
+      if (!is_whole(i)) continue;
+      if constexpr (V::HEADS) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) octets[i].at[j] = row.score(cell(i) + j);
+      } else {
+        octets[i] = reinterpret_cast<const Pack<Score, 8>*>(row.address(cell(0)) - lead)[WARP * i];
+      }
+    }
+    Key best[OCTETS];
+#pragma unroll
+    for (int i = 0; i < OCTETS; ++i) {
+      best[i] = WORST<V>;
+      if (!is_whole(i)) continue;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) best[i] = min(best[i], row.key(octets[i].at[j]));
+    }
+#pragma unroll
+    for (int apart = 1; apart < OCTETS; apart *= 2) {
+#pragma unroll
+      for (int i = 0; i < OCTETS; i += 2 * apart) {
+        if (8 * WARP * apart < 1 << shift) best[i] = min(best[i], best[i + apart]);
+      }
+    }
+#pragma unroll 1
+    for (int apart = 1; apart < min(1 << (shift - 3), WARP); apart *= 2) {
+#pragma unroll
+      for (int i = 0; i < OCTETS; ++i) best[i] = min(best[i], __shfl_xor_sync(ALL_LANES, best[i], apart));
+    }
+#pragma unroll
+    for (int i = 0; i < OCTETS; ++i) {
+      if (cell(i) < end && (cell(i) & ((1u << shift) - 1)) == 0) summary[cell(i) >> shift] = best[i];
+    }
+  }
+  __syncwarp();
+  if (is_odd) atomicMin(&summary[odd_cell >> shift], row.key(odd));
+  __syncwarp();
+}
+
+// The scores that may still win, in the row's order: those of the listed runs, or with no list all.
+template <class V, class Run>
+struct Shortlist {
+  using Key = KeyOf<V>;
+  using Position = PositionOf<V>;
+
+  const Row<V>& row;
+  Position count;
+  Range<Key> range = {};
+  const Run* runs = nullptr;
+  int shift = 0;
+  u32 lead = 0;
+  u32 missing = 0;  // The cells of the first listed run that lie before the row.
+
+  __device__ explicit Shortlist(const Row<V>& row) : row(row), count(row.length) {}
+
+  __device__ __forceinline__ Position position(Position i) const {
+    if (!runs) return i;
+    i += missing;
+    return (Position(runs[i >> shift]) << shift) + (i & ((1u << shift) - 1)) - lead;
+  }
+
+  __device__ __forceinline__ Key operator[](Position i) const { return row[position(i)]; }
+
+  // Lists the k best runs of a summary, or up to `room` where that saves a pass.
+  template <class Team>
+  __device__ __forceinline__ void keep_best_runs(Team& team, const Key* summary, Run* list, Position room) {
+    const Position length = run_count(row);
+    range = find_range(team, summary, length, row.k);
+    const auto cut = find_cut(team, summary, length, row.k, room, range);
+    collect(team, summary, length, cut, [&](Position slot, Key, Position run) { list[slot] = run; });
+    range.high = cut.last;
+    runs = list;
+    shift = run_shift(row);
+    lead = lead_of(row);
+    missing = list[0] == 0 ? lead : 0;
+    const Position surplus = list[cut.count - 1] == length - 1 ? (length << shift) - lead - row.length : 0;
+    count = (cut.count << shift) - missing - surplus;
+  }
+};
