@@ -200,3 +200,4 @@ inline float __frcp_rn(float x) { return 1 / x; }
 inline float __ull2float_rn(unsigned long long x) { return x; }
 inline unsigned __float2uint_rz(float x) { return x >= 0x1p32f ? ~0u : x > 0 ? unsigned(x) : 0; }
 inline unsigned long long __float2ull_rz(float x) { return x >= 0x1p64f ? ~0ull : x > 0 ? (unsigned long long)x : 0; }
+inline float __saturatef(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }

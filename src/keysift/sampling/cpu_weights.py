@@ -1,0 +1,110 @@
+"""How tokens are ranked and weighed on the CPU. `weights.cuh` is its twin, and explains the terms."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keysift.runtime import jit
+from keysift.runtime.intrinsics import bit_cast, fma, multiply_high
+from keysift.sampling.cpu_numerics import natural_log, power_of_two
+
+INDEX_BITS = 23
+LAST_INDEX = (1 << INDEX_BITS) - 1
+FULL_WEIGHT = np.float32(2**39)
+LARGEST = np.finfo(np.float32).max
+SMALLEST = np.finfo(np.float32).smallest_subnormal
+ZERO, ONE, INFINITY = np.float32(0), np.float32(1), np.float32(np.inf)
+_SIGN = 1 << 31
+
+
+@jit.helper
+def rank_of(value: Any, index: int) -> Any:
+    bits = np.int64(bit_cast(value, np.uint32))
+    key = 2 * _SIGN - bits if bits >= _SIGN else _SIGN + bits
+    return key << INDEX_BITS | LAST_INDEX - index
+
+
+@jit.helper
+def value_of(rank: int) -> Any:
+    key = rank >> INDEX_BITS
+    return bit_cast(np.uint32(key - _SIGN if key >= _SIGN else -key), np.float32)
+
+
+@jit.helper
+def index_of(rank: int) -> int:
+    return LAST_INDEX - (rank & LAST_INDEX)
+
+
+@jit.helper
+def holds(cut: int, value: Any, index: int) -> Any:
+    return (value > value_of(cut)) | ((value == value_of(cut)) & (index <= index_of(cut)))
+
+
+class Scale(NamedTuple):
+    logits: bool
+    top: Any
+    temperature: Any
+    factor: Any
+    """Scales a probability to a share, or half a logit's distance from the top to an exponent."""
+    everything: int
+    """The cut that keeps the tokens with weight."""
+
+
+@jit.helper
+def lowest_cut(logits: bool) -> Any:
+    return rank_of(-LARGEST if logits else SMALLEST, LAST_INDEX)
+
+
+@jit.helper
+def scale_of(logits: bool, top: Any, temperature: Any) -> Scale:
+    if logits:
+        factor = np.float32(2.88539008) / temperature
+        factor = factor if factor < LARGEST else LARGEST
+    else:
+        exponent = bit_cast(top, np.int32) >> 23
+        factor = bit_cast(np.int32((253 - exponent) << 23 if exponent < 253 else 0x00200000), np.float32)
+    return Scale(logits, top, temperature, factor, rank_of(top, LAST_INDEX) if top == INFINITY else lowest_cut(logits))
+
+
+@jit.helper
+def share_of(scale: Scale, value: Any) -> Any:
+    """For a value within `scale.everything`."""
+    if scale.logits:
+        exponent = fma(value, np.float32(0.5), np.float32(-0.5) * scale.top) * scale.factor
+        least = ZERO if scale.top == INFINITY else np.float32(-64)
+        return power_of_two(exponent if exponent > least else least)
+    share = value * scale.factor
+    return share if share < ONE else ONE
+
+
+@jit.helper
+def weight_of(scale: Scale, value: Any) -> Any:
+    """Adding 2^52 rounds to an integer, in a way that every vector unit can."""
+    return bit_cast(np.float64(share_of(scale, value) * FULL_WEIGHT) + 2.0**52, np.int64) - (1075 << 52)
+
+
+@jit.helper
+def cut_by_ratio(scale: Scale, ratio: float) -> Any:
+    """Keeps the tokens that weigh at least `ratio` times as much as the first."""
+    if scale.logits:
+        temperature = scale.temperature if scale.temperature < LARGEST else LARGEST
+        exact = np.float64(scale.top) + np.float64(temperature) * natural_log(ratio)
+    else:
+        exact = ratio * np.float64(scale.top)
+    nearest = np.float32(exact)
+    return rank_of(nearest, LAST_INDEX) + (1 << INDEX_BITS if nearest < exact else 0)
+
+
+@jit.helper
+def mass_needed(p: Any, total: int) -> Any:
+    fraction = np.uint64(np.float64(p) * 2.0**64)
+    needed = np.int64(multiply_high(fraction, total)) + (fraction * np.uint64(total) != 0)
+    return needed if needed else 1
+
+
+@jit.helper
+def log_probability(scale: Scale, value: Any, mass: int) -> Any:
+    below_top = 0.0 if value == scale.top else (np.float64(value) - scale.top) / scale.temperature
+    return np.float32(below_top - natural_log(np.float64(mass) / FULL_WEIGHT))

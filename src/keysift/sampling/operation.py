@@ -1,0 +1,143 @@
+"""The one operation behind the four sampling calls, and how their arguments reach it.
+
+Inputs: the values, then an array or `None` for each of `PARAMETERS`.
+Outputs: tokens or `None`; logprobs, filtered rows or `None`.
+Scalars: the stride from row to row, a number for each of `PARAMETERS`, and the default token.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from keysift.arrays import Array, Place, as_integer, is_literal, place_of
+from keysift.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType, to_signed
+from keysift.runtime.operation import Operation, Spec
+
+PARAMETERS = ("top_k", "top_p", "temperature", "min_p", "seed", "offset")
+MAX_VOCAB = 1 << 23
+TOKENS, RAW_LOGPROBS, FILTERED_LOGPROBS, FILTER = range(4)
+
+Options = tuple[str, int, DType]
+"""The name of the values, `"probs"` or `"logits"`; the job; the dtype of a token."""
+
+_SCALARS = (int, float, np.generic, str, type(None))
+
+
+def _results(options: Options, values: Spec, *parameters: Spec | None) -> list[Spec | None]:
+    name, job, index_dtype = options
+    if values.dtype not in (FLOAT32, FLOAT16, BFLOAT16):
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {values.dtype}")
+    if not values.shape:
+        raise ValueError(f"{name} must have the shape [..., vocab], got a single number")
+    batch, vocab = values.shape[:-1], values.shape[-1]
+    if vocab > MAX_VOCAB:
+        raise ValueError(f"{name} has {vocab} tokens along its last axis, but at most {MAX_VOCAB} are supported")
+    for label, parameter in zip(PARAMETERS, parameters, strict=True):
+        if parameter and parameter.shape and parameter.shape != batch:
+            raise ValueError(
+                f"{label} must be a scalar or have the shape {batch}, one for each row of {name} {values.shape}; "
+                f"got the shape {parameter.shape}"
+            )
+    if job == FILTER:
+        return [None, Spec(values.shape, FLOAT32)]
+    return [Spec(batch, index_dtype), None if job == TOKENS else Spec(batch, FLOAT32)]
+
+
+SAMPLE = Operation("sample", _results, cpu="keysift.sampling.cpu:sample", cuda="keysift.sampling.cuda:plan_sample")
+
+
+def run(
+    name: str,
+    job: int,
+    values: Array,
+    top_k: Any,
+    top_p: Any,
+    temperature: Any,
+    min_p: Any,
+    seed: Any = 0,
+    offset: Any = 0,
+    generator: Any = None,
+    default: Any = -1,
+) -> list[Array]:
+    place = place_of(values, name)
+    values, stride = _take_values(place, values, name)
+    k_array, top_k = _integers(place, top_k, "top_k")
+    p_array, top_p = _floats(place, top_p, "top_p")
+    temperature_array, temperature = _floats(place, temperature, "temperature")
+    min_p_array, min_p = _floats(place, min_p, "min_p")
+    offset_array, offset = _integers(place, offset, "offset")
+    index_dtype = place.index_dtype
+    if type(default) is not int or default != -1:
+        default = as_integer(default, "default")
+        if not index_dtype.lowest <= default <= index_dtype.highest:
+            raise ValueError(f"default must fit in {index_dtype}, as the tokens do; got {default}")
+    if seed is None:
+        seed = _fresh_seed(place, generator)
+    elif generator is not None:
+        raise ValueError("seed and generator were both given; pass one of them")
+    seed_array, seed = _integers(place, seed, "seed")
+    return place.run(
+        SAMPLE,
+        (values, k_array, p_array, temperature_array, min_p_array, seed_array, offset_array),
+        (name, job, index_dtype),
+        (stride, top_k, top_p, temperature, min_p, seed, offset, default),
+    )
+
+
+def _take_values(place: Place, values: Array, name: str) -> tuple[Array, int]:
+    if isinstance(values, list | tuple):
+        values = place.take(values, name, FLOAT32)
+    values, stride = place.take_rows(values, name)
+    if place.dtype(values) is FLOAT64:
+        return place.take_rows(place.cast(place.detach(values), FLOAT32), name)
+    return values, stride
+
+
+def _fresh_seed(place: Place, generator: Any) -> int | Array:
+    """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
+    seed, position = place.draw_seed(generator)
+    return (seed + position * 0x9E3779B97F4A7C15) % 2**64 if position else seed
+
+
+def _integers(place: Place, value: Any, name: str) -> tuple[Array | None, int]:
+    """A parameter as an array of 4 or 8-byte integers, or as one number."""
+    if type(value) is not int:
+        if not isinstance(value, _SCALARS):
+            array = _take_integer_list(place, value, name) if is_literal(value) else place.take(value, name)
+            dtype = place.dtype(array)
+            if not dtype.is_integer:
+                raise TypeError(f"{name} must hold integers, got {dtype}")
+            return array if dtype.size == 8 or dtype is INT32 else place.cast(array, place.index_dtype), 0
+        value = as_integer(value, name)
+    if -(2**63) <= value < 2**63:
+        return None, value
+    if name == "top_k":
+        return None, 0
+    if not 0 <= value < 2**64:
+        raise ValueError(f"{name} must fit in 64 bits, got {value}")
+    return None, to_signed(value)
+
+
+def _take_integer_list(place: Place, value: Any, name: str) -> Array:
+    objects = np.array(value, object)
+    numbers = [_integers(place, as_integer(item, f"each {name}"), name)[1] for item in objects.flat]
+    return place.take(np.array(numbers, np.int64).reshape(objects.shape), name)
+
+
+def _floats(place: Place, value: Any, name: str) -> tuple[Array | None, float]:
+    """A parameter as an array of float32 or float64, or as one number."""
+    if type(value) is not float:
+        if not isinstance(value, _SCALARS):
+            array = place.take(value, name, FLOAT32 if is_literal(value) else None)
+            dtype = place.dtype(array)
+            if not dtype.is_number:
+                raise TypeError(f"{name} must hold numbers, got {dtype}")
+            return array if dtype is FLOAT32 or dtype is FLOAT64 else place.cast(array, FLOAT32), 0.0
+        if isinstance(value, bool | np.bool_ | str) or value is None:
+            raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
+        value = float(value)
+    if value != value:
+        raise ValueError(f"{name} must be a number, got NaN")
+    return None, value
