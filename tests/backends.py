@@ -60,6 +60,32 @@ class TorchBackend(NumpyBackend):
         return host.view(self.torch.int16).numpy().view(bfloat16) if host.dtype == self.torch.bfloat16 else host.numpy()
 
 
+class JaxBackend(NumpyBackend):
+    """With x64, on JAX's CPU or GPU."""
+
+    library = "jax"
+
+    def __init__(self, name):
+        import jax
+
+        super().__init__(name)
+        self.jax = jax
+        self.on_gpu = name == "jax_gpu"
+
+    @property
+    def device(self):
+        return self.jax.devices("gpu" if self.on_gpu else "cpu")[0]
+
+    def array(self, value, dtype=None):
+        return self.jax.device_put(np.array(value, dtype), self.device)
+
+    def owns(self, array):
+        return isinstance(array, self.jax.Array) and array.devices() == {self.device}
+
+    def _to_numpy(self, array):
+        return np.array(array)
+
+
 def assert_same_bits(actual, expected):
     """A list or number is compared in the dtype of `actual`; an array must have that dtype."""
     if not isinstance(expected, np.ndarray):

@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -6,10 +7,24 @@ import pytest
 from keysift.arrays import on_numpy
 from keysift.runtime import nvrtc
 from keysift.runtime.gpu import Gpu, Kernel
-from tests.backends import NumpyBackend, TorchBackend
+from tests.backends import JaxBackend, NumpyBackend, TorchBackend
 
-BACKENDS = {"numpy": NumpyBackend, "emulated": NumpyBackend, "torch": TorchBackend, "cuda": TorchBackend}
-FIXTURES = {"backend": list(BACKENDS), "torch_backend": ["torch", "cuda"], "gpu_backend": ["emulated", "cuda"]}
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+BACKENDS = {
+    "numpy": NumpyBackend,
+    "emulated": NumpyBackend,
+    "torch": TorchBackend,
+    "cuda": TorchBackend,
+    "jax_cpu": JaxBackend,
+    "jax_gpu": JaxBackend,
+}
+FIXTURES = {
+    "backend": list(BACKENDS),
+    "torch_backend": ["torch", "cuda"],
+    "jax_backend": ["jax_cpu", "jax_gpu"],
+    "gpu_backend": ["emulated", "cuda", "jax_gpu"],
+}
 
 
 def pytest_addoption(parser):
@@ -37,6 +52,12 @@ def open_backend(request, monkeypatch):
     backend = BACKENDS[request.param](request.param)
     if backend.name == "cuda" and not backend.torch.cuda.is_available():
         pytest.skip("no GPU")
+    if backend.library == "jax":
+        if backend.on_gpu and backend.jax.default_backend() == "cpu":
+            pytest.skip("no GPU")
+        for setting in (backend.jax.enable_x64(True), backend.jax.default_device(backend.device)):
+            setting.__enter__()
+            request.addfinalizer(lambda setting=setting: setting.__exit__(None, None, None))
     if backend.emulated:
         from tests.emulator import EmulatedGpu, EmulatedPlace
 
@@ -54,6 +75,11 @@ def backend(request, monkeypatch):
 
 @pytest.fixture
 def torch_backend(request, monkeypatch):
+    return open_backend(request, monkeypatch)
+
+
+@pytest.fixture
+def jax_backend(request, monkeypatch):
     return open_backend(request, monkeypatch)
 
 

@@ -22,7 +22,7 @@ def scalar_bits(value: Any, dtype: DType, name: str) -> int:
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = value.item() if isinstance(value, np.generic) else value
     if not dtype.is_float:
-        _require_fit(number, dtype, name)
+        require_fit(number, dtype, name)
     return to_signed(encode(number, dtype))
 
 
@@ -44,9 +44,9 @@ def to_array(value: Any, name: str, dtype: DType | None) -> NDArray[Any]:
     if dtype is None or dtype.is_float:
         return array
     if array.dtype.kind == "f" and (fractions := array[array != np.floor(array)]).size:
-        _require_fit(fractions[0].item(), dtype, name)
+        require_fit(fractions[0].item(), dtype, name)
     for end in (array.min(), array.max()) if array.size else ():
-        _require_fit(end.item(), dtype, name)
+        require_fit(end.item(), dtype, name)
     return array.astype(dtype.name)
 
 
@@ -61,11 +61,11 @@ def _exact(value: Any, name: str, dtype: DType | None) -> NDArray[Any]:
     if dtype is None:
         dtype = UINT64 if min(numbers) >= 0 and max(numbers) > INT64.highest else INT64
     for number in numbers:
-        _require_fit(number, dtype, name)
+        require_fit(number, dtype, name)
     return np.array([int(number) for number in numbers], dtype.name).reshape(objects.shape)
 
 
-def _require_fit(number: int | float, dtype: DType, name: str) -> None:
+def require_fit(number: int | float, dtype: DType, name: str) -> None:
     if not (dtype.lowest <= number <= dtype.highest and number == int(number)):
         raise ValueError(
             f"{name} holds {number}, but {dtype} holds only whole numbers from {dtype.lowest} to {dtype.highest}"

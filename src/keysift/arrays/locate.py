@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,23 +12,28 @@ from keysift.arrays import on_numpy
 from keysift.arrays.place import Place
 from keysift.runtime.dtypes import BY_NAME, DType
 
-_finders: dict[type, Callable[[Any, str], Place]] = {}
+_torch_places: dict[Any, Place] = {}
 
 
 def place_of(value: Any, name: str) -> Place:
     """Where an argument lives. Lists, numbers and pandas Series count as NumPy."""
-    finder = _finders.get(type(value))
-    if finder is None:
-        finder = _finders[type(value)] = _finder_for(value)
-    return finder(value, name)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if torch.compiler.is_compiling():
+            from keysift.arrays.on_torch_traced import TracedTorchPlace
 
+            return TracedTorchPlace(value.device, name)
+        place = _torch_places.get(value.device)
+        if place is None:
+            from keysift.arrays import on_torch
 
-def _finder_for(value: Any) -> Callable[[Any, str], Place]:
-    if _is_instance(value, "torch", "Tensor"):
-        from keysift.arrays import on_torch
+            place = _torch_places[value.device] = on_torch.place_of(value, name)
+        return place
+    if _is_instance(value, "jax", "Array"):
+        from keysift.arrays import on_jax
 
-        return on_torch.place_of
-    return on_numpy.place_of
+        return on_jax.place_of(value, name)
+    return on_numpy.place_of(value, name)
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -40,6 +44,8 @@ def implied_library(device: Any, *dtypes: Any) -> str | None:
     """The library that a constructor's `device` and dtypes settle, if any."""
     if _is_instance(device, "torch", "device") or any(_is_instance(dtype, "torch", "dtype") for dtype in dtypes):
         return "torch"
+    if _is_instance(device, "jax", "Device"):
+        return "jax"
     if device is None or (isinstance(device, str) and device == "cpu"):
         return None
     return "torch"
@@ -49,6 +55,10 @@ def place_on(library: str, device: Any) -> Place:
     """A library's place on a device. NumPy has none but the CPU, and gives way to PyTorch elsewhere."""
     if library == "numpy" and str(device) == "cpu":
         return on_numpy.PLACE
+    if library == "jax":
+        from keysift.arrays import on_jax
+
+        return on_jax.place_on(device)
     try:
         from keysift.arrays import on_torch
     except ImportError as error:

@@ -195,11 +195,15 @@ def place_on(device: Any) -> Place:
     return _places.get(device) or _new_place(device, "device")
 
 
+def require_supported(device: torch.device, name: str) -> None:
+    if device.type != "cpu" and (device.type != "cuda" or torch.version.hip is not None):
+        raise ValueError(f"{name} is on {device}, which keysift does not support; use the CPU or an NVIDIA GPU")
+
+
 def _new_place(device: torch.device, name: str) -> Place:
+    require_supported(device, name)
     if device.type == "cpu":
         return _places.setdefault(device, TorchPlace(device))
-    if device.type == "cuda" and torch.version.hip is None:
-        from keysift.arrays.on_torch_cuda import TorchCudaPlace
+    from keysift.arrays.on_torch_cuda import TorchCudaPlace
 
-        return _places.setdefault(device, TorchCudaPlace(device))
-    raise ValueError(f"{name} is on {device}, which keysift does not support; use the CPU or an NVIDIA GPU")
+    return _places.setdefault(device, TorchCudaPlace(device))

@@ -24,6 +24,8 @@ class Place(ABC):
     device: Any
     on_gpu = False
     index_dtype = INT64
+    compiles_scalars = False
+    """Whether each new value of an operation's scalars costs a compile, so that arrays are cheaper."""
 
     # Arguments
 
@@ -34,7 +36,9 @@ class Place(ABC):
         """
         if literals.is_literal(value):
             return self._from_literal(literals.to_array(value, name, dtype), name, dtype)
-        array = self._adopt(value, name)
+        return self._convert(self._adopt(value, name), name, dtype)
+
+    def _convert(self, array: Array, name: str, dtype: DType | None) -> Array:
         if dtype is None or (given := self.dtype(array)) is dtype:
             return array
         if not dtype.holds(given):
@@ -45,6 +49,10 @@ class Place(ABC):
         """Like `take`, but evenly spaced rows stay where they are. Also gives the elements from row to row."""
         array = self.take(value, name)
         return array, array.shape[-1] if array.ndim else 1
+
+    def take_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
+        """Like `take`, for one seed or a `shape` of them, which may be the library's PRNG keys. Only for `run`."""
+        return self.take(value, name)
 
     @abstractmethod
     def _adopt(self, value: Any, name: str) -> Array:

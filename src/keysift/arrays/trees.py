@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +16,7 @@ class Structure(NamedTuple):
     """A tree without its leaves. `None` is a tree that has none."""
 
     kind: str
-    """One of leaf, none, dict, list, tuple, namedtuple and dataclass."""
+    """One of leaf, none, dict, list, tuple, namedtuple, dataclass, and jax (a node registered there)."""
     type: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple[Structure, ...] = ()
@@ -21,6 +24,7 @@ class Structure(NamedTuple):
 
 LEAF = Structure("leaf")
 NONE = Structure("none")
+LIST = Structure("list", list)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -30,7 +34,7 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float | complex | np.generic)
 
 
-def _open(tree: Any) -> tuple[Structure, Sequence[Any]]:
+def open_root(tree: Any) -> tuple[Structure, Sequence[Any]]:
     """A tree's root, and its subtrees."""
     kind = type(tree)
     if tree is None:
@@ -39,19 +43,29 @@ def _open(tree: Any) -> tuple[Structure, Sequence[Any]]:
         if hasattr(tree, "_fields"):
             return Structure("namedtuple", kind, tree._fields), tree
         return Structure("tuple", tuple, tuple(range(len(tree)))), tree
-    if isinstance(tree, dict):
+    if kind is dict or (isinstance(tree, dict) and not hasattr(kind, "__dataclass_fields__")):
         return Structure("dict", dict, tuple(tree)), list(tree.values())
     if isinstance(tree, list) and not _is_numbers(tree):
         return Structure("list", list, tuple(range(len(tree)))), tree
+    if hasattr(tree, "__array__") and not hasattr(kind, "__dataclass_fields__"):
+        return LEAF, ()
+    if (jax := sys.modules.get("jax")) and not isinstance(tree, list) and not jax.tree_util.all_leaves([tree]):
+        return _open_registered(jax, tree)
     if hasattr(kind, "__dataclass_fields__"):
         names = tuple(field.name for field in dataclasses.fields(tree))
         return Structure("dataclass", kind, names), [getattr(tree, name) for name in names]
     return LEAF, ()
 
 
+def _open_registered(jax: Any, tree: Any) -> tuple[Structure, Sequence[Any]]:
+    paths, definition = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    keys = tuple(getattr(step, "name", getattr(step, "key", i)) for i, ((step,), _) in enumerate(paths))
+    return Structure("jax", definition, keys), [subtree for _, subtree in paths]
+
+
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    root, subtrees = _open(tree)
-    if root is LEAF:
+    root, subtrees = open_root(tree)
+    if root.kind == "leaf":
         return [tree], LEAF
     leaves: list[Any] = []
     children = []
@@ -64,10 +78,12 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 def flatten_like(tree: Any, structure: Structure, name: str) -> list[Any]:
     """The leaves of a tree that must have a given structure. A dict's keys may come in any order."""
-    root, subtrees = _open(tree)
+    root, subtrees = open_root(tree)
     if structure.kind == "leaf" and root.kind in ("leaf", "list", "tuple") and all(map(_is_numbers, subtrees)):
         return [tree]
-    if root.kind != structure.kind or set(root.keys) != set(structure.keys):
+    if (root.kind != structure.kind and {root.kind, structure.kind} != {"jax", "dataclass"}) or set(root.keys) != set(
+        structure.keys
+    ):
         raise ValueError(f"{name} must be {_describe(structure)}, got {_describe(root)}")
     by_key = dict(zip(root.keys, subtrees, strict=True))
     leaves = []
@@ -101,11 +117,17 @@ def _describe(root: Structure) -> str:
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure.kind in ("leaf", "none"):
         return next(leaves) if structure.kind == "leaf" else None
-    children = [_build(child, leaves) for child in structure.children]
+    return join(structure, [_build(child, leaves) for child in structure.children])
+
+
+def join(structure: Structure, children: Sequence[Any]) -> Any:
+    """The inverse of `open_root`."""
     if structure.kind == "dict":
         return dict(zip(structure.keys, children, strict=True))
     if structure.kind == "namedtuple":
         return structure.type(*children)
+    if structure.kind == "jax":
+        return structure.type.unflatten(children)
     if structure.kind == "dataclass":
         # The constructor is skipped: a `__post_init__` would transform the fields a second time.
         built = object.__new__(structure.type)
@@ -113,3 +135,26 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
             object.__setattr__(built, key, child)
         return built
     return structure.type(children)
+
+
+def find_class(kind: str, module: str, qualified_name: str, fields: tuple[str, ...]) -> Any:
+    """A namedtuple or dataclass by name, if its module is loaded and its fields match; else a look-alike.
+
+    Nothing is imported, so that a name read from a file can run no code.
+    """
+    found: Any = sys.modules.get(module)
+    for part in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type):
+        if kind == "namedtuple" and issubclass(found, tuple) and getattr(found, "_fields", None) == fields:
+            return found
+        if kind == "dataclass" and set(getattr(found, "__dataclass_fields__", ())) == set(fields):
+            return found
+    return _look_alike(kind, module, qualified_name, fields)
+
+
+@functools.cache
+def _look_alike(kind: str, module: str, qualified_name: str, fields: tuple[str, ...]) -> Any:
+    made = (collections.namedtuple if kind == "namedtuple" else dataclasses.make_dataclass)("Values", fields)
+    made.__module__, made.__qualname__ = module, qualified_name
+    return made

@@ -29,7 +29,7 @@ def _fingerprint(folder: Path) -> str:
     return cache.digest(texts, sys.version, np.__version__, numba.__version__, llvmlite.__version__)
 
 
-class _DiskCache(caching.NullCache):  # type: ignore[misc]
+class _DiskCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 

@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,11 +105,15 @@ class Operation:
     `cpu` and `cuda` are given as `"module:function"` and imported at first use.
     """
 
+    named: ClassVar[dict[str, Operation]] = {}
+
     def __init__(self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str) -> None:
         self.name = name
         self.results = results
         self._cpu = cpu
         self._cuda = cuda
+        if self.named.setdefault(name, self)._cpu != cpu:
+            raise ValueError(f"two operations are named {name}")
 
     def __repr__(self) -> str:
         return self.name

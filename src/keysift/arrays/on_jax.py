@@ -1,0 +1,256 @@
+"""JAX arrays and tracers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from keysift.arrays import literals, on_numpy, xla
+from keysift.arrays.place import Array, Place
+from keysift.runtime import dtypes
+from keysift.runtime.dtypes import DType
+from keysift.runtime.operation import Operation, Spec
+
+
+@jax.tree_util.register_pytree_node_class
+class _Seeds:
+    """PRNG keys as an array of uint64 seeds, which JAX itself cannot hold without x64."""
+
+    dtype = np.dtype(np.uint64)
+
+    def __init__(self, words: Array) -> None:
+        self.words = words
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.words.shape[:-1])
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def tree_flatten(self) -> tuple[tuple[Array], None]:
+        return (self.words,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Array]) -> _Seeds:
+        return cls(*children)
+
+
+def _spec(array: Array) -> Spec:
+    return Spec(tuple(array.shape), on_numpy.dtype_of(array.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordinal: int | None, donate: bool) -> Any:
+    """A jitted function of (state, inputs) that gives (state, outputs). `ordinal` is the GPU to plan for."""
+
+    def call_operation(state: list[Array], inputs: list[Array | None]) -> tuple[list[Array], list[Array | None]]:
+        arrays = [*state, *inputs]
+        call = xla.Call(
+            operation, options, [array if array is None else _spec(array) for array in arrays], len(state), scalars
+        )
+        workspace = 0 if ordinal is None else call.plan(ordinal).workspace
+        specs = [*map(_spec, state), *filter(None, call.outputs), Spec((workspace,), dtypes.UINT8)]
+        results = jax.ffi.ffi_call(
+            xla.TARGET,
+            [jax.ShapeDtypeStruct(spec.shape, _native(spec.dtype, "the result")) for spec in specs],
+            vmap_method="sequential",
+            input_output_aliases={position: position for position in range(len(state))},
+        )(*jax.tree.leaves(arrays), call=np.int64(call.name))
+        outputs = iter(results[len(state) :])
+        return list(results[: len(state)]), [spec and next(outputs) for spec in call.outputs]
+
+    call_operation.__name__ = f"keysift_{operation.name}"
+    return jax.jit(call_operation, donate_argnums=(0,) if donate else ())
+
+
+def _native(dtype: DType, name: str) -> np.dtype[Any]:
+    native = on_numpy.native_dtype(dtype)
+    if jax.dtypes.canonicalize_dtype(native) != native:
+        raise TypeError(
+            f'{name} is {dtype}, which JAX would truncate; call `jax.config.update("jax_enable_x64", True)` '
+            "or use a 32-bit dtype"
+        )
+    return native
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _link(result: Array, source: Array, index: Array, axis: int) -> Array:
+    return result
+
+
+@_link.defjvp
+def _link_tangent(axis: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    result, source, index = primals
+    if source.shape[axis] == 0:
+        return result, jnp.zeros_like(result)
+    wide = index.reshape(index.shape + (1,) * (result.ndim - index.ndim))
+    taken = jnp.take_along_axis(tangents[1], jnp.maximum(wide, 0), axis)
+    return _link(result, source, index, axis), jnp.where(wide >= 0, taken, 0)
+
+
+class JaxPlace(Place):
+    library = "jax"
+    compiles_scalars = True
+
+    def __init__(self, device: Any, owns_state: bool) -> None:
+        """With `owns_state`, an update may destroy the old state; without, it leaves that to `jax.jit`'s donation."""
+        self.device = device
+        self.on_gpu = device.platform != "cpu"
+        self._ordinal = device.local_hardware_id if self.on_gpu else None
+        self._owns_state = owns_state
+
+    @property
+    def index_dtype(self) -> DType:  # type: ignore[override]
+        return dtypes.INT64 if jax.config.jax_enable_x64 else dtypes.INT32
+
+    def take(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        # `jax.jit` turns a Python float into a weakly typed array.
+        if dtype is not None and dtype.is_float and getattr(value, "weak_type", False) and value.dtype.kind == "f":
+            return self.cast(value, dtype)
+        return super().take(value, name, dtype)
+
+    def take_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            words = jax.random.key_data(value)
+            return _Seeds(words if words.shape[-1] == 2 else words[..., :2] + 3 * words[..., -2:])
+        if isinstance(value, jax.Array) and value.dtype == np.uint32 and value.shape != shape:
+            return _Seeds(value) if value.shape in ((2,), (*shape, 2)) else value
+        if isinstance(value, int):
+            return _Seeds(np.array([value % 2**32, (value >> 32) % 2**32], np.uint32))
+        return self.take(value, name)
+
+    def _adopt(self, value: Any, name: str) -> Array:
+        if isinstance(value, jax.core.Tracer):
+            return value
+        if not isinstance(value, jax.Array):
+            host = on_numpy.to_host(value, name)
+            _native(on_numpy.dtype_of(host.dtype), name)
+            value = host.copy()  # JAX may read the memory after the caller has changed it.
+        elif value.devices() == {self.device}:
+            return value
+        return jax.device_put(value, self.device)
+
+    def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
+        if dtype is None:
+            dtype = on_numpy.dtype_of(jax.dtypes.canonicalize_dtype(array.dtype))
+            if dtype.is_integer:
+                array = literals.to_array(array, name, dtype)
+        return self._adopt(on_numpy.PLACE.cast(array, dtype), name)
+
+    def dtype(self, array: Array) -> DType:
+        if not isinstance(array.dtype, np.dtype):
+            raise TypeError(f"got an array of {array.dtype}; pass `jax.random.key_data` of it")
+        return on_numpy.dtype_of(array.dtype)
+
+    def native(self, dtype: DType) -> Any:
+        return _native(dtype, "the dtype")
+
+    def run(
+        self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
+    ) -> list[Array]:
+        return self.update(operation, [], inputs, options, scalars)
+
+    def update(
+        self,
+        operation: Operation,
+        state: list[Array],
+        inputs: Sequence[Array | None] = (),
+        options: Any = (),
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:
+        function = _compiled(operation, options, tuple(scalars), self._ordinal, self._owns_state)
+        with jax.default_device(self.device):
+            state[:], outputs = function(state, [self.detach(array) for array in inputs])
+        return list(outputs)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.full(shape, 0, dtype)
+
+    def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        with jax.default_device(self.device):
+            return jnp.full(shape, np.array(value).astype(self.native(dtype)))
+
+    def copy(self, array: Array) -> Array:
+        return jnp.copy(array)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(self.native(dtype))
+
+    def view(self, array: Array, dtype: DType) -> Array:
+        return array.view(self.native(dtype))
+
+    def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return jnp.broadcast_to(array, shape)
+
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return jnp.concatenate(arrays, axis)
+
+    def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
+        return jnp.where(condition, chosen, otherwise)
+
+    def select(self, array: Array, index: Array, axis: int = 0) -> Array:
+        return jnp.take(array, index, axis)
+
+    def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
+        return table.at[rows].add(values) if accumulate else table.at[rows].set(values)
+
+    def argsort(self, array: Array) -> Array:
+        return jnp.argsort(array, stable=True)
+
+    def nonzero(self, flags: Array) -> Array:
+        return jnp.flatnonzero(flags)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def tracks_gradient(self, array: Array) -> bool:
+        """A tracer may be differentiated later; if it is not, XLA drops the link."""
+        return isinstance(array, jax.core.Tracer) and bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+    def detach(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array) if self.tracks_gradient(array) else array
+
+    def link_gradient(self, result: Array, source: Array, index: Array, axis: int) -> Array:
+        return _link(result, source, index, axis)
+
+    def is_traced(self, array: Array) -> bool:
+        return isinstance(array, jax.core.Tracer)
+
+    def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
+        raise ValueError("seed is required for JAX input: pass a number or a `jax.random.key`")
+
+
+@functools.cache
+def _place(device: Any, owns_state: bool) -> Place:
+    if device.platform != "cpu" and "cuda" not in device.client.platform_version.lower():
+        raise ValueError(f"{device} is a device that keysift does not support; use the CPU or an NVIDIA GPU")
+    return JaxPlace(device, owns_state)
+
+
+def place_of(array: Any, name: str, owns_state: bool = True) -> Place:
+    if isinstance(array, jax.core.Tracer):
+        return place_on(None, owns_state=False)
+    devices = array.devices()
+    if len(devices) > 1:
+        raise ValueError(f"{name} is sharded over {len(devices)} devices; put it on one, or use `jax.shard_map`")
+    return _place(next(iter(devices)), owns_state)
+
+
+def place_on(device: Any, owns_state: bool = True) -> Place:
+    """On a `jax.Device`, or one named as `"cpu"` or `"cuda:1"`, or the default one."""
+    device = jax.config.jax_default_device if device is None else device
+    if not isinstance(device, jax.Device):
+        platform, _, index = str(device or "").partition(":")
+        try:
+            device = jax.local_devices(backend=platform or None)[int(index or 0)]
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise ValueError(f"JAX has no device {device!r}; it has {jax.local_devices()}") from error
+    return _place(device, owns_state)

@@ -1,0 +1,87 @@
+"""PyTorch tensors under `torch.compile`, where every operation becomes a call of one registered operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from keysift.arrays import literals, on_torch, torch_calls
+from keysift.arrays.on_torch import TorchPlace
+from keysift.arrays.place import Array
+from keysift.runtime import dtypes
+from keysift.runtime.dtypes import DType
+from keysift.runtime.operation import Operation
+
+LIBRARY = torch.library.Library("keysift", "FRAGMENT")
+LIBRARY.define(f"run({torch_calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+
+
+def _run(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
+    place = on_torch.place_of(tensors[0], "input")
+    name, options, inputs, scalars = torch_calls.unpack(form, [t.contiguous() for t in tensors], integers, floats)
+    return [output for output in place.run(Operation.named[name], inputs, options, scalars) if output is not None]
+
+
+def _run_fake(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
+    place = TorchPlace(tensors[0].device)
+    name, options, inputs, _ = torch_calls.unpack(form, tensors, integers, floats)
+    specs = [None if tensor is None else place.spec(tensor) for tensor in inputs]
+    return [place.empty(*spec) for spec in Operation.named[name].results(options, *specs) if spec is not None]
+
+
+LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
+
+
+class TracedTorchPlace(TorchPlace):
+    """Dynamo traces these methods, so they keep to what it can follow."""
+
+    def __init__(self, device: torch.device, name: str) -> None:
+        on_torch.require_supported(device, name)
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+
+    def take(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        if isinstance(value, (int, float, list, tuple)):
+            return self._from_numbers(value, name, dtype)
+        return self._convert(torch.as_tensor(value).to(self.device).contiguous(), name, dtype)
+
+    def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
+        tensor = self.take(value, name)
+        return tensor, tensor.shape[-1] if tensor.ndim else 1
+
+    def _from_numbers(self, value: Any, name: str, dtype: DType | None) -> Array:
+        numbers = _flat(value)
+        if dtype is None:
+            whole = numbers and not any(isinstance(number, float) for number in numbers)
+            flags = whole and all(isinstance(number, bool) for number in numbers)
+            dtype = dtypes.BOOL if flags else dtypes.INT64 if whole else dtypes.FLOAT64
+        for number in () if dtype.is_float else numbers:
+            literals.require_fit(number, dtype, name)
+        return torch.tensor(value, dtype=self.native(dtype), device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        return torch.full(shape, value, dtype=self.native(dtype), device=self.device)
+
+    def run(
+        self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
+    ) -> list[Array]:
+        specs = operation.results(options, *[None if tensor is None else self.spec(tensor) for tensor in inputs])
+        outputs = list(torch.ops.keysift.run(*torch_calls.pack((operation.name, options, tuple(inputs), scalars))))
+        return [None if spec is None else outputs.pop(0) for spec in specs]
+
+    def is_traced(self, array: Array) -> bool:
+        return True
+
+    def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
+        if generator is not None:
+            return self._seed_tensor(generator), 0
+        # Inductor's own `randint` is only right for ranges up to 2^32 or so.
+        halves = torch.randint(2**31, (2,), device=self.device)
+        return halves[0] << 32 | halves[1], 0
+
+
+def _flat(value: Any) -> list[Any]:
+    return [number for item in value for number in _flat(item)] if isinstance(value, (list, tuple)) else [value]
