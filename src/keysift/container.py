@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
 from keysift.arrays.locate import implied_library
 from keysift.runtime.interrupts import uninterrupted
+from keysift.storage import pickles
 
 C = TypeVar("C", bound="Container")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -111,10 +112,30 @@ class Container(ABC):
     @reads
     def to(self: C, device: Any) -> C:
         """A copy on a device. Waits for the GPU. A NumPy container that moves to a GPU becomes a PyTorch one."""
-        library = self._place.library if self._place else implied_library(device) or self._library
+        library = self._place.library if self._place else self._library or implied_library(device)
+        return self._copy(place_on(library, device) if library else None, device)
+
+    # Copies
+
+    @reads
+    def _copy(self: C, place: Place | None, device: Any) -> C:
         settings, contents = self._export()
-        place = place_on(library, device) if library else None
         moved = {name: place.take(array, name) for name, array in contents.items()} if place else {}
         copy = self._restore(settings, moved, place)
-        copy._device = device
+        copy._library, copy._device = place.library if place else self._library, device
         return copy
+
+    @reads
+    def _snapshot(self) -> tuple[str, str | None, dict[str, Any], dict[str, Array]]:
+        """For `storage`: the public class's name, the library, and what `_export` gives."""
+        kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keysift."))
+        return kind.__name__, self._place.library if self._place else self._library, *self._export()
+
+    def __copy__(self: C) -> C:
+        return self._copy(self._place, self._device)
+
+    def __deepcopy__(self: C, memo: dict[int, Any]) -> C:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduce(self)

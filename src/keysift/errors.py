@@ -3,3 +3,7 @@
 
 class FrozenError(RuntimeError):
     """A write to a frozen container. Call `unfreeze()` first."""
+
+
+class FormatError(ValueError):
+    """A file or pickle that is damaged, not keysift's, or from a newer release."""

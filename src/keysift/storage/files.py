@@ -1,0 +1,89 @@
+"""`save` and `load`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keysift.errors import FormatError
+from keysift.storage import snapshot
+
+
+def save(c: Any, path: str | os.PathLike[str]) -> None:
+    """Write a container to one safetensors file. Waits for the GPU.
+
+    A save that fails or is killed leaves the previous file whole.
+
+    >>> import tempfile
+    >>> ix = ks.Indexer()
+    >>> ids = ix.insert([70, 10])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     ks.save(ix, f"{folder}/ids.safetensors")
+    ...     ks.load(f"{folder}/ids.safetensors").keys()
+    array([70, 10])
+    """
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    target = _as_path(path)
+    tensors, metadata = snapshot.to_tensors(snapshot.take(c))
+    with replacing(target) as temporary:
+        try:
+            save_file(tensors, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(f"could not write {target}: {error}") from error
+
+
+def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
+    """Read a container that `save` wrote, in the library that saved it, on the CPU or `device`. Waits for the GPU.
+
+    Raises `FormatError` for a damaged, foreign or newer file. No code from the file is run.
+
+    >>> m = ks.load("counts.safetensors", device="cuda")  # doctest: +SKIP
+    """
+    from safetensors import SafetensorError, safe_open
+
+    source = _as_path(path)
+    source.open("rb").close()  # Raises the usual errors for a missing or unreadable file.
+    try:
+        with safe_open(source, "numpy") as file:
+            metadata = file.metadata() or {}
+            snapshot.parse_header(metadata.get("keysift"), str(source))
+            with snapshot.reading(str(source)):
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except SafetensorError as error:
+        raise FormatError(f"{source} is truncated, or not a safetensors file: {error}") from error
+    return snapshot.from_tensors(tensors, metadata, "cpu" if device is None else device, str(source))
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
+    return Path(os.fsdecode(path))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that takes the place of `path`, and its permissions, once it is whole and on disk."""
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    temporary = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        temporary.touch()
+        if target.exists():
+            shutil.copymode(target, temporary)
+        mode = temporary.stat().st_mode
+        yield temporary
+        temporary.chmod(mode | 0o600)
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.chmod(mode)
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)

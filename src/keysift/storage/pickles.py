@@ -1,0 +1,75 @@
+"""Containers in pickles, in a form that a default `torch.load` accepts."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import json
+import sys
+from typing import Any
+
+from keysift.storage import snapshot
+
+
+def reduce(container: Any) -> tuple[Any, ...]:
+    taken = snapshot.take(container)
+    if taken.header["library"] == "torch" and taken.contents:
+        return rebuild, (json.dumps(taken.header), taken.contents)  # As tensors, so that `map_location` moves them.
+    from safetensors.numpy import save
+
+    tensors, metadata = snapshot.to_tensors(taken)
+    device = str(getattr(container.device, "platform", container.device) or "cpu")
+    return rebuild, (metadata["keysift"], save(tensors), metadata["crc32"], device)
+
+
+def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu") -> Any:
+    """Pickles name this function, so its name and arguments are part of the saved format."""
+    if isinstance(contents, bytes):
+        from safetensors.numpy import load
+
+        return snapshot.from_tensors(load(contents), {"keysift": header, "crc32": checksum}, device, "the pickle")
+    parsed = snapshot.parse_header(header, "the pickle")
+    place = snapshot.place_for(parsed, next(iter(contents.values())).device)
+    assert place is not None
+    with snapshot.reading("the pickle"):
+        taken = {name: place.take(tensor, name) for name, tensor in contents.items()}
+        return snapshot.restore(snapshot.Snapshot(parsed, taken), place)
+
+
+def _allow(torch: Any) -> None:
+    torch.serialization.add_safe_globals([rebuild])
+
+
+class _AfterTorchImport(importlib.abc.MetaPathFinder):
+    """Calls `_allow` when PyTorch has been imported, and then leaves `sys.meta_path`."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_allow(module: Any) -> None:
+            execute(module)
+            if module.__name__ == "torch" and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _allow(module)
+
+        spec.loader.exec_module = execute_and_allow
+        return spec
+
+
+def allow_in_torch_load() -> None:
+    """`torch.load` calls only functions on its list. Put `rebuild` there now, or once PyTorch is imported."""
+    if hasattr(sys.modules.get("torch"), "serialization"):
+        _allow(sys.modules["torch"])
+    else:
+        sys.meta_path.insert(0, _AfterTorchImport())

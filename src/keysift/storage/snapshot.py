@@ -1,0 +1,138 @@
+"""A container's logical contents as a header and arrays: what files and pickles both hold."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keysift.arrays import Array, Place, place_of, place_on
+from keysift.errors import FormatError
+from keysift.runtime import dtypes
+from keysift.storage import settings
+
+VERSION = 1
+_MODULES = {
+    "HashMap": "keysift",
+    "Indexer": "keysift",
+    "PriorityQueue": "keysift",
+    "jax.HashMap": "keysift.jax",
+    "jax.Indexer": "keysift.jax",
+    "jax.PriorityQueue": "keysift.jax",
+}
+_MAX_CAPACITY = 2**36  # More entries than any one device holds.
+
+
+class Snapshot(NamedTuple):
+    header: dict[str, Any]
+    contents: dict[str, Array]
+
+
+def take(container: Any) -> Snapshot:
+    if not hasattr(container, "_snapshot"):
+        raise TypeError(f"c must be a keysift container, got {type(container).__name__}")
+    name, library, options, contents = container._snapshot()
+    header = {
+        "version": VERSION,
+        "container": name,
+        "library": library,
+        "settings": {key: settings.encode(value) for key, value in options.items()},
+    }
+    return Snapshot(header, contents)
+
+
+def place_for(header: dict[str, Any], device: Any) -> Place | None:
+    """Where a snapshot is to be restored; `None` for a container that has no library yet."""
+    if header["library"] is None and str(device) == "cpu":
+        return None
+    return place_on(header["library"] or "numpy", device)
+
+
+def restore(snapshot: Snapshot, place: Place | None) -> Any:
+    """The container. The snapshot's arrays are in `place` already."""
+    header, contents = snapshot
+    name = header["container"]
+    cls = getattr(importlib.import_module(_MODULES[name]), name.removeprefix("jax."))
+    options = {key: settings.decode(value, header["library"]) for key, value in header["settings"].items()}
+    if (options.get("capacity") or 0) > _MAX_CAPACITY:
+        raise ValueError(f"no device holds a capacity of {options['capacity']}")
+    return cls._restore(options, contents, place)
+
+
+def parse_header(text: str | None, source: str) -> dict[str, Any]:
+    if text is None:
+        raise FormatError(f"{source} is a safetensors file, but not one that keysift saved")
+    with reading(source):
+        header: dict[str, Any] = json.loads(text)
+        if header["version"] > VERSION:
+            raise FormatError(
+                f"{source} has format version {header['version']}, and this keysift reads up to {VERSION}; upgrade it"
+            )
+        if header["version"] < 1 or header["container"] not in _MODULES:
+            raise ValueError(f"unknown container {header['container']!r} of version {header['version']}")
+        if header["library"] not in (None, "numpy", "torch", "jax"):
+            raise ValueError(f"unknown library {header['library']!r}")
+    return header
+
+
+@contextlib.contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Turns the faults that malformed data causes into `FormatError`."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise FormatError(f"{source} is damaged: {reason}") from error
+
+
+def to_tensors(snapshot: Snapshot) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    """The tensors and metadata of a safetensors file. A dtype that NumPy lacks is stored as a last axis of bytes."""
+    tensors, as_bytes = {}, {}
+    for name, array in snapshot.contents.items():
+        place = place_of(array, name)
+        dtype = place.dtype(array)
+        if dtype.kind == "o" or dtype is dtypes.BFLOAT16:
+            as_bytes[name] = settings.encode(dtype)["dtype"]
+            if place.library == "jax":
+                place, array = place_on("numpy", "cpu"), place.to_numpy(array)
+            array = place.view(array.reshape(*array.shape, 1), dtypes.UINT8)
+        tensors[name] = np.asarray(place.to_numpy(array), order="C")
+    header = json.dumps({**snapshot.header, "as_bytes": as_bytes})
+    return tensors, {"keysift": header, "crc32": _checksum(header, tensors)}
+
+
+def from_tensors(tensors: dict[str, NDArray[Any]], metadata: dict[str, str], device: Any, source: str) -> Any:
+    header = parse_header(metadata.get("keysift"), source)
+    if metadata.get("crc32") != _checksum(metadata["keysift"], tensors):
+        raise FormatError(f"{source} is damaged: its checksum does not match its contents")
+    place = place_for(header, device)
+    host = place if header["library"] == "torch" else place_on("numpy", "cpu")
+    contents = {}
+    for name in list(tensors) if place and host else ():
+        assert place and host
+        array = host.take(tensors.pop(name), name)
+        with reading(source):
+            if name in header["as_bytes"]:
+                dtype = settings.decode_dtype(header["as_bytes"][name], header["library"])
+                if array.shape[-1] != dtype.size or host.dtype(array) is not dtypes.UINT8:
+                    raise ValueError(f"{name} does not hold the bytes of {dtype}")
+                array = host.view(array, dtype).reshape(array.shape[:-1])
+        contents[name] = place.take(array, name)
+    with reading(source):
+        return restore(Snapshot(header, contents), place)
+
+
+def _checksum(header: str, tensors: dict[str, NDArray[Any]]) -> str:
+    checksum = zlib.crc32(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(json.dumps([name, tensor.dtype.name, tensor.shape]).encode(), checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, checksum)
+    return str(checksum)
