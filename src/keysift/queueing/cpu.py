@@ -1,0 +1,140 @@
+"""The queue's launchers and kernels for the CPU. Each write is one kernel, so no interrupt can split it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from keysift.arrays import Array
+from keysift.queueing import cpu_runs
+from keysift.queueing.cpu_records import move_records
+from keysift.queueing.geometry import OVERFLOWED, SIZE, SLOTS_USED, Form, Geometry, geometry_of
+from keysift.runtime import jit
+from keysift.runtime.operation import Buffer
+from keysift.runtime.order import Order, order_of, ordered
+
+_NO_MASK = np.empty(0, np.uint8)
+
+
+@jit.kernel
+def _rank(keys: Array, order: Order, ranks: Array) -> None:
+    for i in range(len(keys)):
+        ranks[i] = ordered(keys[i], order)
+
+
+@jit.kernel
+def _push(
+    runs: cpu_runs.Runs, free: Array, records: int, fields: Array, ranks: Array, mask: Array, capacity: int, chunk: int
+) -> None:
+    header = runs[0]
+    chunk = min(chunk, len(ranks))
+    chunk_ranks, chunk_slots = np.empty(2 * chunk, ranks.dtype), np.empty(2 * chunk, np.uint32)
+    rows, counts = np.empty(chunk, np.int64), np.empty(256, np.uint32)
+    for first in range(0, len(ranks), chunk):
+        count = 0
+        for row in range(first, min(first + chunk, len(ranks))):
+            rows[count], chunk_ranks[count] = row, ranks[row]
+            count += len(mask) == 0 or mask[row] != 0
+
+        size = np.int64(header[SIZE])
+        unused = header[SLOTS_USED] - size
+        for i in range(count):
+            chunk_slots[i] = free[unused - 1 - i] if i < unused else size + i
+        move_records(records, fields, chunk_slots, rows, count, True)
+        at = cpu_runs.sort(chunk_ranks, chunk_slots, count, counts)
+        cpu_runs.add(runs, chunk_ranks[at : at + count], chunk_slots[at : at + count])
+
+        size += count
+        header[SLOTS_USED] = max(header[SLOTS_USED], size)
+        while size > capacity:
+            free[header[SLOTS_USED] - size] = cpu_runs.drop_worst(runs)
+            header[OVERFLOWED] = 1
+            size -= 1
+        header[SIZE] = size
+
+
+@jit.kernel
+def _take(runs: cpu_runs.Runs, free: Array, records: int, fields: Array, n: int, limit: Array, remove: bool) -> int:
+    header = runs[0]
+    n = min(n, header[SIZE])
+    slots, rows = np.empty(n, np.uint32), np.arange(n)
+    heads, ends = np.empty(len(runs[1]) - 1, np.int64), np.empty(len(runs[1]) - 1, np.int64)
+    count: int = cpu_runs.take_best(runs, limit[0], slots, heads, ends, remove)
+    move_records(records, fields, slots, rows, count, False)
+    if remove:
+        unused = np.int64(header[SLOTS_USED]) - np.int64(header[SIZE])
+        for i in range(count):
+            free[unused + i] = slots[i]
+        header[SIZE] -= count
+    return count
+
+
+@functools.lru_cache(maxsize=256)
+def _starts(geometry: Geometry) -> Array:
+    return np.array(geometry.starts, np.int64)
+
+
+def _open(geometry: Geometry, header: Buffer, storage: Buffer, arrays: tuple[Buffer, ...]) -> tuple[Any, ...]:
+    """The arguments that both kernels begin with."""
+    raw, entries, rank = storage.view(np.uint8), geometry.starts[-1], geometry.rank_dtype
+    ranks = np.ndarray(entries, f"u{rank.size}", raw, geometry.ranks_at)
+    slots = np.ndarray(entries, np.uint32, raw, geometry.slots_at)
+    free = np.ndarray(geometry.slots, np.uint32, raw, geometry.free_at)
+    fields = [
+        (array.address, size, offset, geometry.record_bytes)
+        for array, size, offset in zip(arrays, geometry.field_bytes, geometry.field_offsets, strict=True)
+    ]
+    runs = header.bits, _starts(geometry), ranks, slots
+    return runs, free, storage.address + geometry.records_at, np.array(fields, np.int64)
+
+
+def _ranks(geometry: Geometry, bits: Array) -> Array:
+    ranks = np.empty(len(bits), f"u{geometry.rank_dtype.size}")
+    _rank(bits, order_of(geometry.form.key_dtype, geometry.form.largest), ranks)
+    return ranks
+
+
+def push(form: Form, header: Buffer, storage: Buffer, keys: Buffer, mask: Buffer | None, *leaves: Buffer) -> None:
+    if keys.size:
+        geometry = geometry_of(form)
+        state = _open(geometry, header, storage, (keys, *leaves))
+        flags = _NO_MASK if mask is None else mask.bits
+        _push(*state, _ranks(geometry, keys.bits), flags, geometry.form.capacity, geometry.chunk)
+
+
+def _pop_or_peek(
+    remove: bool, options: tuple[Form, int], header: Buffer, storage: Buffer, limit: Buffer | None, *rest: Any
+) -> None:
+    geometry, n = geometry_of(options[0]), options[1]
+    valid, *arrays, limited, limit_bits = rest
+    if limit is not None:
+        bound = _ranks(geometry, limit.bits)
+    elif limited:
+        bound = _ranks(geometry, np.array([limit_bits]).astype(f"u{geometry.form.key_dtype.size}"))
+    else:
+        bound = np.array([geometry.rank_dtype.highest], f"u{geometry.rank_dtype.size}")
+    count = _take(*_open(geometry, header, storage, tuple(arrays)), n, bound, remove)
+    flags = valid.bits
+    flags[:count] = 1
+    if count < n:
+        flags[count:] = 0
+        arrays[0].bits[count:] = geometry.padding_bits
+        for leaf, size in zip(arrays[1:], geometry.field_bytes[1:], strict=True):
+            leaf.view(np.uint8)[count * size :] = 0
+
+
+pop = functools.partial(_pop_or_peek, True)
+peek = functools.partial(_pop_or_peek, False)
+
+
+def reset(overflowed: bool, header: Buffer, storage: Buffer) -> None:
+    header.bits[:] = (np.arange(header.size) == OVERFLOWED) & overflowed
+
+
+def adopt(forms: tuple[Form, Form], header: Buffer, storage: Buffer, old_header: Buffer, old_storage: Buffer) -> None:
+    header.bits[:] = old_header.bits
+    new, old = storage.view(np.uint8), old_storage.view(np.uint8)
+    for target, source, length in geometry_of(forms[0]).copies_from(geometry_of(forms[1])):
+        new[target : target + length] = old[source : source + length]

@@ -1,0 +1,148 @@
+"""The sorted runs of (rank, slot) pairs, for CPU kernels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from keysift.arrays import Array
+from keysift.queueing.geometry import RUNS
+from keysift.runtime import jit
+
+Runs = tuple[Array, Array, Array, Array]
+"""The header, where each level starts, the ranks and the slots."""
+
+_HALF, _BEGIN, _END = RUNS, RUNS + 1, RUNS + 2
+_FEW = 48
+
+
+@jit.helper
+def _room(runs: Runs, level: int) -> int:
+    room: int = (runs[1][level + 1] - runs[1][level]) // 2
+    return room
+
+
+@jit.helper
+def _span(runs: Runs, level: int) -> tuple[int, int]:
+    """Where a level's run begins and ends."""
+    header = runs[0]
+    base = runs[1][level] + header[_HALF + 3 * level] * _room(runs, level)
+    return base + header[_BEGIN + 3 * level], base + header[_END + 3 * level]
+
+
+@jit.helper
+def _length(runs: Runs, level: int) -> int:
+    begin, end = _span(runs, level)
+    length: int = end - begin
+    return length
+
+
+@jit.helper
+def sort(ranks: Array, slots: Array, count: int, counts: Array) -> int:
+    """Sorts the first `count` pairs stably, into one half of the arrays or the other. Returns where they begin."""
+    differing, in_order = np.uint64(0), True
+    for i in range(1, count):
+        differing |= np.uint64(ranks[i] ^ ranks[0])
+        in_order &= ranks[i - 1] <= ranks[i]
+    if in_order:
+        return 0
+    if count <= _FEW:
+        for i in range(1, count):
+            rank, slot, at = ranks[i], slots[i], i
+            while at and ranks[at - 1] > rank:
+                ranks[at], slots[at] = ranks[at - 1], slots[at - 1]
+                at -= 1
+            ranks[at], slots[at] = rank, slot
+        return 0
+    source, target = 0, len(ranks) // 2
+    for shift in range(0, 64, 8):
+        if np.uint8(differing >> shift):
+            for digit in range(256):
+                counts[digit] = 0
+            for i in range(source, source + count):
+                counts[np.uint8(ranks[i] >> shift)] += 1
+            total = target
+            for digit in range(256):
+                counts[digit], total = total, total + counts[digit]
+            for i in range(source, source + count):
+                byte = np.uint8(ranks[i] >> shift)
+                ranks[counts[byte]], slots[counts[byte]] = ranks[i], slots[i]
+                counts[byte] += 1
+            source, target = target, source
+    return source
+
+
+@jit.helper
+def _absorb(runs: Runs, level: int, new_ranks: Array, new_slots: Array) -> None:
+    """Merges newer sorted pairs with a level's run, into its other half. Unsigned indices need no wrap-around."""
+    header, starts, ranks, slots = runs
+    begin, end = _span(runs, level)
+    half = 1 - header[_HALF + 3 * level]
+    old, old_end, one = np.uint64(begin), np.uint64(end), np.uint64(1)
+    at = np.uint64(starts[level] + half * _room(runs, level))
+    for new in range(len(new_ranks) + 1):
+        last = new == len(new_ranks)
+        rank = new_ranks[new - last]
+        while old < old_end and (last or ranks[old] <= rank):
+            ranks[at], slots[at] = ranks[old], slots[old]
+            at, old = at + one, old + one
+        if not last:
+            ranks[at], slots[at] = rank, new_slots[new]
+            at += one
+    header[_HALF + 3 * level], header[_BEGIN + 3 * level] = half, 0
+    header[_END + 3 * level] = end - begin + len(new_ranks)
+
+
+@jit.helper
+def add(runs: Runs, new_ranks: Array, new_slots: Array) -> None:
+    """Adds a sorted chunk to the last level, after emptying the levels that are out of room into those before."""
+    if len(new_ranks) == 0:
+        return
+    header, starts, ranks, slots = runs
+    last = target = len(starts) - 2
+    arriving = len(new_ranks)
+    while target and _length(runs, target) + arriving > _room(runs, target):
+        arriving = _length(runs, target)
+        target -= 1
+    for level in range(target, last):
+        begin, end = _span(runs, level + 1)
+        _absorb(runs, level, ranks[begin:end], slots[begin:end])
+        header[_BEGIN + 3 * (level + 1)] = header[_END + 3 * (level + 1)]
+    _absorb(runs, last, new_ranks, new_slots)
+
+
+@jit.helper
+def drop_worst(runs: Runs) -> int:
+    """Removes the worst entry, the newest among equals, and returns its slot."""
+    header, starts, ranks, slots = runs
+    worst, worst_level = -1, 0
+    for level in range(len(starts) - 1):
+        begin, end = _span(runs, level)
+        if begin < end and (worst < 0 or ranks[end - 1] >= ranks[worst]):
+            worst, worst_level = end - 1, level
+    header[_END + 3 * worst_level] -= 1
+    slot: int = slots[worst]
+    return slot
+
+
+@jit.helper
+def take_best(runs: Runs, limit: int, taken: Array, heads: Array, ends: Array, remove: bool) -> int:
+    """Lists the slots of the best entries up to a rank of `limit`, and returns how many. `taken` is no longer than
+    the queue; `heads` and `ends` are scratch."""
+    header, _, ranks, slots = runs
+    for level in range(len(heads)):
+        heads[level], ends[level] = _span(runs, level)
+    count = 0
+    while count < len(taken):
+        best, best_level = limit, -1
+        for level in range(len(heads) - 1, -1, -1):
+            if heads[level] < ends[level] and ranks[heads[level]] <= best:
+                best, best_level = ranks[heads[level]], level
+        if best_level < 0:
+            break
+        taken[count] = slots[heads[best_level]]
+        heads[best_level] += 1
+        count += 1
+    if remove:
+        for level in range(len(heads)):
+            header[_BEGIN + 3 * level] = header[_END + 3 * level] - (ends[level] - heads[level])
+    return count

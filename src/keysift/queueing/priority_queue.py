@@ -1,0 +1,277 @@
+"""The mutable queue: settling its types, growth, and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from keysift.arrays import Array, Place, as_count, as_dtype, as_flag, is_literal, place_on, require_numbers, trees
+from keysift.container import Container, reads, writes
+from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
+from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
+from keysift.runtime.dtypes import FLOAT64, DType
+
+
+class PriorityQueue(Container):
+    """A priority queue that pushes and pops whole batches. Equal keys leave in their order of arrival.
+
+    Args:
+        capacity: How many entries to make room for. With `grow=False`, the most that it holds.
+        key_dtype: Any integer or floating-point dtype; by default that of the first push.
+        value_like: One entry's values, without the batch axis: an array, a number, or a pytree of those. By default
+            the first push settles them. `()` declares that there are none.
+        device: By default that of the first push.
+        grow: If false, no call waits or reallocates, and a full queue keeps its best entries, as a beam does.
+        largest: Whether the largest key is the best, instead of the smallest. NaN is the largest of all.
+
+    >>> queue = ks.PriorityQueue()
+    >>> queue.push([3.0, 1.0, 2.0], {"node": [30, 10, 20]})
+    >>> queue.pop(2).values["node"].tolist()
+    [10, 20]
+    """
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        key_dtype: Any = None,
+        value_like: Any = None,
+        device: Any = None,
+        grow: bool = True,
+        largest: bool = False,
+    ) -> None:
+        examples = trees.flatten(value_like)[0]
+        super().__init__(capacity, grow, device, key_dtype, *(getattr(leaf, "dtype", None) for leaf in examples))
+        require_capacity(self._capacity, "capacity")
+        self._largest = as_flag(largest, "largest")
+        self._key_dtype = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
+        if self._key_dtype:
+            require_numbers(self._key_dtype, "key_dtype")
+        self._values = None if value_like is None else describe_values(value_like, "value_like", 0)
+        self._store: Store | None = None
+        self._most = 0  # No less than the size, in a queue that grows.
+        self._allocate_if_settled()
+
+    @writes
+    def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> None:
+        """Add the entries where `mask` is true. Waits for the GPU only if the queue grows and may be out of room.
+
+        `keys` and `mask` are `[n]`, in any order. `values` is an `[n, ...]` array, or a pytree of those.
+
+        >>> queue = ks.PriorityQueue(2, grow=False)
+        >>> queue.push([4, 1, 0, 3], mask=[True, True, False, True])
+        >>> queue.pop(2).keys.tolist(), bool(queue.overflowed)
+        ([1, 3], True)
+        """
+        self._refuse_capture()
+        if is_literal(keys) and _is_empty(keys) and all(map(_is_empty, trees.flatten((values, mask))[0])):
+            return
+        store = self._store or self._first_store(keys, values)
+        batch = store.batch(keys, values, mask)
+        most = self._most + len(batch.keys)
+        if self._grow and most > store.form.capacity:
+            most = int(store.size) + _count(batch)
+            if most > store.form.capacity:
+                require_capacity(most, "keys")
+                store = store.enlarged(min(most + most // 2, MAX_CAPACITY))
+        self._most = max(self._most, most)
+        store.push(batch)
+        if store is not self._store:
+            self._keep(store)
+        self._most = most
+
+    @writes
+    def pop(self, n: int, *, limit: Any = None) -> Popped:
+        """Remove the `n` best entries, but none worse than `limit`, a number or a 0-d array. Does not wait.
+
+        >>> queue = ks.PriorityQueue()
+        >>> queue.push([5, 1, 3])
+        >>> queue.pop(3, limit=3).valid.tolist()
+        [True, True, False]
+        """
+        self._refuse_capture()
+        popped = (self._store or self._stand_in(limit)).pop(n, limit)
+        if limit is None:
+            self._most = max(0, self._most - int(n))
+        return popped
+
+    @reads
+    def peek(self, n: int) -> Popped:
+        """What `pop(n)` would return, without removing it. Does not wait for the GPU.
+
+        >>> queue = ks.PriorityQueue(largest=True)
+        >>> queue.push([5, 1, 3])
+        >>> queue.peek(2).keys.tolist(), len(queue)
+        ([5, 3], 3)
+        """
+        return (self._store or self._stand_in()).peek(n)
+
+    @writes
+    def clear(self) -> None:
+        """Remove all entries and reset `overflowed`. Keeps the storage, and does not wait for the GPU.
+
+        >>> queue = ks.PriorityQueue()
+        >>> queue.push([5, 1, 3])
+        >>> queue.clear()
+        >>> len(queue)
+        0
+        """
+        self._refuse_capture()
+        if self._store:
+            self._store.reset()
+        self._most = 0
+
+    @writes
+    def reserve(self, n: int) -> None:
+        """Raise the capacity to at least `n`, also in a fixed queue. May wait for the GPU and move the storage.
+
+        >>> queue = ks.PriorityQueue()
+        >>> queue.reserve(1000)
+        >>> queue.capacity
+        1000
+        """
+        n = as_count(n, "n")
+        require_capacity(n, "n")
+        if n > self._capacity:
+            if self._store:
+                _refuse_allocation(self._store.place, "reserve cannot be captured; call it before")
+                self._keep(self._store.enlarged(n))
+            self._capacity = n
+
+    @property
+    def capacity(self) -> int:
+        """How many entries there is room for."""
+        return self._capacity
+
+    @property
+    @reads
+    def size(self) -> Array:
+        """The number of entries, as a new 0-d array. Does not wait for the GPU."""
+        return (self._store or self._stand_in()).size
+
+    @property
+    @reads
+    def overflowed(self) -> Array:
+        """Whether a fixed queue dropped an entry since `clear`, as a new 0-d array. Does not wait for the GPU."""
+        return (self._store or self._stand_in()).overflowed
+
+    def __repr__(self) -> str:
+        """Waits for the GPU."""
+        parts = [f"size={len(self)}", f"capacity={self._capacity}", f"key_dtype={self._key_dtype}"]
+        if self._values and self._values[1]:
+            leaves = [f"{dtype}{list(shape) or ''}" for shape, dtype in self._values[1]]
+            parts.append(f"values=({', '.join(leaves)})")
+        parts += [f"device={self.device}", f"grow={self._grow}", f"largest={self._largest}"]
+        return f"PriorityQueue({', '.join(parts)})"
+
+    # Settling
+
+    def _create(self, place: Place, key_dtype: DType, structure: trees.Structure, leaves: Leaves) -> Store:
+        return Store.create(place, Form(self._capacity, not self._grow, self._largest, key_dtype, leaves), structure)
+
+    def _allocate_if_settled(self) -> None:
+        if self._place and self._key_dtype and self._values:
+            self._keep(self._create(self._place, self._key_dtype, *self._values))
+
+    def _first_store(self, keys: Any, values: Any) -> Store:
+        place = self._place_for(keys, "keys")
+        _refuse_allocation(place, _UNSETTLED)
+        key_dtype = self._key_dtype or spec_of(keys, "keys").dtype
+        require_numbers(key_dtype, "keys")
+        return self._create(place, key_dtype, *(self._values or describe_values(values, "values", 1)))
+
+    def _stand_in(self, limit: Any = None) -> Store:
+        """An empty store that answers reads while the types are open."""
+        place = self._place or place_on(self._library or "numpy", "cpu")
+        _refuse_allocation(place, _UNSETTLED)
+        key_dtype = self._key_dtype or FLOAT64
+        if not (self._key_dtype or limit is None or is_literal(limit)):
+            key_dtype = spec_of(limit, "limit").dtype
+            require_numbers(key_dtype, "limit")
+        structure, leaves = self._values or (trees.NONE, ())
+        return Store.create(place, Form(0, False, self._largest, key_dtype, leaves), structure)
+
+    def _keep(self, store: Store) -> None:
+        if self._place is None:
+            self._settle(store.place)
+        self._store, self._capacity = store, store.form.capacity
+        self._key_dtype, self._values = store.form.key_dtype, (store.structure, store.form.leaves)
+
+    # Copies
+
+    def _arrays(self) -> Sequence[Array]:
+        return self._store.state if self._store else ()
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The contents are the entries, best first: `keys`, and `values.0` and so on for the leaves."""
+        structure, leaves = self._values or (None, None)
+        settings = {
+            "capacity": self._capacity,
+            "grow": self._grow,
+            "largest": self._largest,
+            "overflowed": bool(self._store and self._store.overflowed),
+            "key_dtype": self._key_dtype,
+            "structure": structure,
+            "leaves": leaves,
+        }
+        if self._store is None:
+            return settings, {}
+        keys, values, _ = self._store.peek(int(self._store.size))
+        leaves_by_name = {f"values.{i}": leaf for i, leaf in enumerate(trees.flatten(values)[0])}
+        return settings, {"keys": keys, **leaves_by_name}
+
+    @classmethod
+    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> PriorityQueue:
+        queue = cls(
+            settings["capacity"], key_dtype=settings["key_dtype"], grow=settings["grow"], largest=settings["largest"]
+        )
+        if settings["structure"] is not None:
+            queue._values = settings["structure"], settings["leaves"]
+            if len(trees.leaf_names(settings["structure"], "values")) != len(settings["leaves"]):
+                raise ValueError("the values' structure and their leaves disagree")
+        if place is not None:
+            queue._library = place.library
+            queue._settle(place)
+        batch = _saved_batch(queue, contents) if contents else None
+        queue._allocate_if_settled()
+        if batch and queue._store:
+            queue._store.reset(as_flag(settings["overflowed"], "overflowed"))
+            queue._store.push(batch)
+            queue._most = len(batch.keys)
+        return queue
+
+
+_UNSETTLED = (
+    "a PriorityQueue cannot be captured before its types are settled; "
+    "give key_dtype, value_like (`()` for none) and device, or push once before"
+)
+
+
+def _refuse_allocation(place: Place, message: str) -> None:
+    """A graph that made the state would make it anew in each replay."""
+    if place.is_capturing():
+        raise RuntimeError(message)
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) and not value
+
+
+def _count(batch: Batch) -> int:
+    return len(batch.keys) if batch.mask is None else int(batch.mask.sum())
+
+
+def _saved_batch(queue: PriorityQueue, contents: dict[str, Array]) -> Batch:
+    """Saved contents, once they are seen to agree with the settings."""
+    if not (queue._place and queue._key_dtype and queue._values and "keys" in contents):
+        raise ValueError("a queue with entries must have keys, and say what its dtypes are")
+    n = len(contents["keys"]) if contents["keys"].ndim else 0
+    expected: dict[str, Any] = {"keys": ((n,), queue._key_dtype)}
+    expected |= {f"values.{i}": ((n, *shape), dtype) for i, (shape, dtype) in enumerate(queue._values[1])}
+    found = {name: tuple(queue._place.spec(array)) for name, array in contents.items()}
+    if found != expected:
+        raise ValueError(f"the queue's arrays should be {expected}, but are {found}")
+    if n > queue._capacity:
+        raise ValueError(f"the queue has {n} entries, but a capacity of {queue._capacity}")
+    keys, *leaves = (contents[name] for name in expected)
+    return Batch(keys, None, leaves)

@@ -1,0 +1,87 @@
+"""Random histories of pushes and pops, against heapq."""
+
+import numpy as np
+import pytest
+
+import keysift as ks
+from keysift.queueing.geometry import Form
+from tests.backends import NUMBERS, random_values
+from tests.queueing.model import Checked
+
+PATTERNS = {
+    "rising": lambda rng, n: np.arange(n) // 3,
+    "falling": lambda rng, n: -(np.arange(n) // 3),
+    "equal": lambda rng, n: np.zeros(n),
+    "random": lambda rng, n: rng.integers(-n, n, n),
+}
+
+
+@pytest.fixture
+def set_chunk(monkeypatch):
+    """Short chunks give a small queue as many levels as a huge one has."""
+    return lambda chunk: monkeypatch.setattr(Form.__new__, "__defaults__", (chunk,))
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
+def test_long_history(backend, rng, pattern, grow):
+    n, batch, capacity = (30_000, 7000, 9000) if backend.emulated else (200_000, 17_000, 50_000)
+    checked = Checked(backend, PATTERNS[pattern](rng, n).astype(np.float32), None if grow else capacity, grow=grow)
+    checked.run_at_random(rng, batch)
+    assert checked.overflowed != grow
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
+def test_history_across_levels(backend, rng, set_chunk, pattern, grow):
+    set_chunk(8)
+    n, capacity = (1200, 300) if backend.emulated else (20_000, 2100)
+    checked = Checked(backend, PATTERNS[pattern](rng, n).astype(np.int64), None if grow else capacity, grow=grow)
+    checked.run_at_random(rng, 60)
+    assert checked.overflowed != grow
+
+
+@pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
+def test_most_levels(backend, rng, set_chunk, grow):
+    set_chunk(1)
+    keys = rng.integers(0, 50, 400 if backend.emulated else 160_000).astype(np.float32)
+    Checked(backend, keys, 2**17, grow=grow).run_at_random(rng, len(keys) // 200 + 20)
+
+
+@pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
+def test_large_merges(backend, rng, grow):
+    n = 130_000 if backend.emulated else 600_000
+    checked = Checked(backend, rng.integers(0, n // 4, n), n * 7 // 8, grow=grow)
+    checked.push(n // 2)
+    checked.pop(n // 16, limit_at=0)
+    checked.push(n)
+    checked.pop(n // 8)
+
+
+@pytest.mark.parametrize("largest", [False, True], ids=["smallest", "largest"])
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+def test_every_key_dtype_keeps_its_order_and_bits(backend, rng, dtype, largest):
+    keys = random_values(rng, 1500, dtype, distinct=300)
+    Checked(backend, keys, 700, grow=False, largest=largest).run_at_random(rng, 200)
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 2, 33])
+def test_narrow_beam(backend, rng, capacity):
+    Checked(backend, rng.integers(0, 20, 400).astype(np.float32), capacity, grow=False).run_at_random(rng, 12)
+
+
+def test_batch_far_longer_than_the_beam(backend, rng):
+    checked = Checked(backend, rng.integers(0, 5000, 40_000).astype(np.float32), 100, grow=False)
+    checked.push(40_000, rng.random(40_000) < 0.9)
+    checked.pop(101)
+
+
+def test_tens_of_millions_of_entries(gpu_backend):
+    """Each block of a large GPU then merges more tiles than it locates at once."""
+    if gpu_backend.emulated:
+        pytest.skip("too large to emulate")
+    torch, n = gpu_backend.torch, 30_000_000
+    keys = torch.randint(n // 4, (n,), device="cuda", generator=torch.Generator("cuda").manual_seed(0)).int()
+    queue = ks.PriorityQueue(n - 100_000, grow=False)
+    queue.push(keys, torch.arange(n, device="cuda"))
+    assert torch.equal(queue.pop(n - 100_000).values, keys.argsort(stable=True)[:-100_000])
