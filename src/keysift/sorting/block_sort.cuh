@@ -15,7 +15,8 @@ __device__ __forceinline__ void merge_neighbours(Item* items, int begin, int mid
   Item mine[ITEMS];
   __syncthreads();
   if (first < end) {
-    MergeCursor<Item> cursor(items, begin, middle, middle, end, first - begin, less);
+    const int taken = merge_path(items + begin, middle - begin, items + middle, end - middle, first - begin, less);
+    MergeCursor<Item> cursor(items, begin + taken, middle, middle + first - begin - taken, end);
 #pragma unroll
     for (int i = 0; i < ITEMS; ++i) mine[i] = cursor.next(less);
   }

@@ -22,6 +22,26 @@ __device__ __forceinline__ Index merge_path(A a, Index a_count, B b, Index b_cou
   return low;
 }
 
+// The same in fewer instructions, where the shorter input is known to have at most MOST items.
+template <int MOST, class Item, class Less>
+__device__ __forceinline__ int short_merge_path(const Item* a, int a_count, const Item* b, int b_count, int diagonal,
+                                                Less less) {
+  constexpr int SIZE = sizeof(Item);
+  const int low = max(diagonal - b_count, 0), range = (min(diagonal, a_count) - low) * SIZE;
+  const char *x = reinterpret_cast<const char*>(a + low), *y = reinterpret_cast<const char*>(b + diagonal - low);
+  int room = range;
+#pragma unroll
+  for (int left = MOST; left > 0; left /= 2) {
+    const int step = (left + 1) / 2 * SIZE;
+    if (step <= room && !less(*reinterpret_cast<const Item*>(y - step), *reinterpret_cast<const Item*>(x + step - SIZE))) {
+      x += step;
+      y -= step;
+      room -= step;
+    }
+  }
+  return low + u32(range - room) / SIZE;
+}
+
 // The first position in [low, high) where a false-then-true `test` holds, or `high`. Each group of LANES
 // neighbouring lanes has its own range, and cuts it into LANES + 1 parts a step. The whole warp calls.
 template <int LANES, class Test>
@@ -54,41 +74,49 @@ __device__ __forceinline__ i64 group_merge_path(A a, i64 a_count, B b, i64 b_cou
 // One thread's walk along the merge of items[a, a_end) and items[b, b_end), in shared memory.
 // It reads one item ahead, so `items[a_end]` and `items[b_end]` must be readable; each step past the end of
 // the merge reads one further beyond `a_end`.
-template <class Item>
-struct MergeCursor {
-  const Item* items;
+template <class Item> class MergeCursor {
+  // Positions are kept in bytes, which saves an instruction a step.
+  static constexpr int SIZE = sizeof(Item);
+  const char* items;
   int a, a_end, b, b_end;
   Item a_item, b_item;
 
-  // Stands before output number `diagonal`.
-  template <class Less>
-  __device__ __forceinline__ MergeCursor(const Item* items, int a_begin, int a_end, int b_begin, int b_end,
-                                         int diagonal, Less less)
-      : items(items), a_end(a_end), b_end(b_end) {
-    const int taken = merge_path(items + a_begin, a_end - a_begin, items + b_begin, b_end - b_begin, diagonal, less);
-    a = a_begin + taken;
-    b = b_begin + diagonal - taken;
-    a_item = items[a];
-    b_item = items[b];
-  }
+  __device__ __forceinline__ Item at(int position) const { return *reinterpret_cast<const Item*>(items + position); }
+
+ public:
+  __device__ __forceinline__ MergeCursor(const Item* items, int a, int a_end, int b, int b_end)
+      : items(reinterpret_cast<const char*>(items)), a(a * SIZE), a_end(a_end * SIZE), b(b * SIZE),
+        b_end(b_end * SIZE), a_item(items[a]), b_item(items[b]) {}
 
   // The next output; `source` becomes its position in `items`.
-  template <class Less>
-  __device__ __forceinline__ Item next(Less less, int& source) {
+  template <class Less> __device__ __forceinline__ Item next(Less less, int& source) {
     const bool from_b = (b < b_end) & ((a >= a_end) | less(b_item, a_item));
     const Item item = from_b ? b_item : a_item;
-    source = from_b ? b : a;
-    const Item following = items[source + 1];
-    a = from_b ? a : source + 1;
-    b = from_b ? source + 1 : b;
+    const int position = from_b ? b : a;
+    source = u32(position) / SIZE;
+#ifdef TWO_LOADS
+    if (from_b) b_item = at(b += SIZE);
+    if (!from_b) a_item = at(a += SIZE);
+#else
+    const Item following = at(position + SIZE);
+    a = from_b ? a : position + SIZE;
+    b = from_b ? position + SIZE : b;
     a_item = from_b ? a_item : following;
     b_item = from_b ? following : b_item;
+#endif
     return item;
   }
 
-  template <class Less>
-  __device__ __forceinline__ Item next(Less less) {
+  template <class Less> __device__ __forceinline__ Item next(Less less) {
     int source;
     return next(less, source);
+  }
+
+  // If both runs are used up, goes on with the two that follow them, of these lengths or up to these limits.
+  __device__ __forceinline__ void renew(int a_length, int a_limit, int b_length, int b_limit) {
+    if (a == a_end && b == b_end) {
+      a_end = min(a_end + a_length * SIZE, a_limit * SIZE);
+      b_end = min(b_end + b_length * SIZE, b_limit * SIZE);
+    }
   }
 };

@@ -1,0 +1,145 @@
+"""`merge` and `merge_by_key`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keysift.arrays import Array, Place, as_dtype, as_flag, is_literal, place_of, require_numbers, trees, wants_check
+from keysift.merging.operations import FIND_DISORDER, MERGE, MERGE_BY_KEY
+from keysift.runtime import dtypes
+
+
+class Merged(NamedTuple):
+    """What `merge` returns. Unpacking it does not wait for the GPU.
+
+    >>> keys, index = ks.merge([1, 5], [3])
+    >>> keys.tolist(), index.tolist()
+    ([1, 3, 5], [0, 2, 1])
+    """
+
+    keys: Array
+    """The merged keys, `[..., n + m]`."""
+    index: Array
+    """Each key's position in the concatenation of `a` and `b`."""
+
+
+def merge(
+    a: Array,
+    b: Array,
+    *,
+    descending: bool = False,
+    return_index: bool = True,
+    index_dtype: Any = None,
+    check: bool | None = None,
+) -> Any:
+    """Merge `a` `[..., n]` and `b` `[..., m]`, each sorted along its last axis, as a stable sort of both would.
+
+    On equal keys `a` comes first. NaN is the greatest key. Mixed dtypes promote to the smallest that holds both.
+    Returns `Merged(keys, index)`, or with `return_index=False` the keys alone. `index_dtype` is int64 or int32.
+    Floating-point keys are differentiable.
+
+    Unsorted input is a `ValueError` where it is checked: with `check=None` in host memory only, with `True` always.
+    The call waits for the GPU only with `check=True`, or if `b` is in host memory.
+
+    >>> ks.merge([1, 4, 4], [2, 4]).index.tolist()
+    [0, 3, 1, 2, 4]
+    >>> ks.merge([9, 2], [5], descending=True, return_index=False).tolist()
+    [9, 5, 2]
+    """
+    place = place_of(a, "a")
+    descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
+    index_dtype = place.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
+    keys = _take_keys(place, a, b)
+    tracked = place.tracks_gradient(keys[0]) or place.tracks_gradient(keys[1])
+    outputs = place.run(MERGE, keys, (descending, index_dtype if return_index or tracked else None))
+    _check_order(place, (a, b), keys, descending, check)
+    if tracked:
+        outputs[0] = _link_gradient(place, outputs[0], keys, outputs[1])
+    return Merged(*outputs) if return_index else outputs[0]
+
+
+def merge_by_key(
+    a: Array, a_values: Any, b: Array, b_values: Any, *, descending: bool = False, check: bool | None = None
+) -> tuple[Array, Any]:
+    """Merge the keys `a` and `b` as `merge` does, and their values with them. Returns `(keys, values)`.
+
+    The values are two arrays, or two pytrees (dict, list, tuple, namedtuple, dataclass) of one structure. Each leaf has
+    the shape of its keys followed by any inner shape, and any dtype. Floating-point keys and leaves are differentiable.
+
+    The call waits for the GPU only with `check=True`, or if some of its arguments are in host memory.
+
+    >>> keys, values = ks.merge_by_key([1, 4], {"xy": [[0, 1], [2, 3]]}, [2], {"xy": [[8, 9]]})
+    >>> keys.tolist(), values["xy"].tolist()
+    ([1, 2, 4], [[0, 1], [8, 9], [2, 3]])
+    """
+    place = place_of(a, "a")
+    descending = as_flag(descending, "descending")
+    a_leaves, structure = trees.flatten(a_values)
+    b_leaves = trees.flatten_like(b_values, structure, "b_values")
+    paths = tuple(trees.leaf_names(structure, ""))
+    pairs = [_take_keys(place, a, b)]
+    for path, a_leaf, b_leaf in zip(paths, a_leaves, b_leaves, strict=True):
+        pairs.append(_take_pair(place, a_leaf, b_leaf, f"a_values{path}", f"b_values{path}"))
+    outputs = place.run(MERGE_BY_KEY, [array for pair in pairs for array in pair], (descending, paths))
+    _check_order(place, (a, b), pairs[0], descending, check)
+    index = None
+    for number, pair in enumerate(pairs):
+        if place.tracks_gradient(pair[0]) or place.tracks_gradient(pair[1]):
+            if index is None:
+                index = place.run(MERGE, pairs[0], (descending, place.index_dtype))[1]
+            outputs[number] = _link_gradient(place, outputs[number], pair, index)
+    return outputs[0], trees.unflatten(structure, outputs[1:])
+
+
+def _take_keys(place: Place, a: Any, b: Any) -> tuple[Array, Array]:
+    return _take_pair(place, a, b, "a", "b", numbers=True)
+
+
+def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, numbers: bool = False) -> tuple[Array, Array]:
+    """Two arguments as arrays of one dtype. A list takes its partner's dtype, if that has one."""
+    x, y = place.take(a, a_name), place.take(b, b_name)
+    if x.dtype == y.dtype:
+        return x, y
+    x_dtype, y_dtype = place.dtype(x), place.dtype(y)
+    if numbers:
+        require_numbers(x_dtype, a_name)
+        require_numbers(y_dtype, b_name)
+    dtype = dtypes.promote(x_dtype, y_dtype)
+    if is_literal(a) != is_literal(b):
+        dtype = y_dtype if is_literal(a) else x_dtype
+    elif is_literal(a) and (0 in x.shape or 0 in y.shape):
+        dtype = y_dtype if 0 in x.shape else x_dtype
+    elif is_literal(a) and dtype is None and x_dtype.is_number and y_dtype.is_number:
+        dtype = dtypes.UINT64 if x_dtype.is_integer and y_dtype.is_integer else dtypes.FLOAT64
+    if dtype is None:
+        raise TypeError(
+            f"{a_name} is {x_dtype} and {b_name} is {y_dtype}, and no dtype holds both exactly; convert one of them"
+        )
+    return place.take(a if is_literal(a) else x, a_name, dtype), place.take(b if is_literal(b) else y, b_name, dtype)
+
+
+def _check_order(place: Place, given: tuple[Any, Any], keys: tuple[Array, Array], descending: bool, check: Any) -> None:
+    if wants_check(check, given[0], "a"):
+        _require_sorted(place, keys[0], "a", descending)
+    if wants_check(check, given[1], "b"):
+        _require_sorted(place, keys[1], "b", descending)
+
+
+def _require_sorted(place: Place, keys: Array, name: str, descending: bool) -> None:
+    if place.is_traced(keys):
+        return
+    first = int(place.to_numpy(place.run(FIND_DISORDER, (keys,), descending)[0]).view(np.int64)[0])
+    if first >= 0:
+        position = ", ".join(map(str, np.unravel_index(first, tuple(keys.shape))))
+        before, key = place.detach(keys).reshape(-1)[first - 1 : first + 1].tolist()
+        order = "descending, NaN first" if descending else "ascending, NaN last"
+        raise ValueError(
+            f"{name} must be sorted along its last axis ({order}), but {name}[{position}] is {key} and follows {before}"
+        )
+
+
+def _link_gradient(place: Place, merged: Array, pair: tuple[Array, Array], index: Array) -> Array:
+    axis = index.ndim - 1
+    return place.link_gradient(merged, place.concatenate(pair, axis), index, axis)
