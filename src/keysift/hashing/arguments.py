@@ -1,0 +1,157 @@
+"""Checks the arguments of a table's calls, and brings them to its place and dtypes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keysift.arrays import Array, Place, as_shape, is_literal, require_numbers, scalar_bits
+from keysift.hashing.operations import LONGEST_WRITE, batch_shape
+from keysift.hashing.table import Source
+from keysift.runtime.dtypes import BOOL, SIGNED, DType
+
+Shape = tuple[int, ...]
+_REDUCTIONS = ("last", "first", "sum", "min", "max")
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+
+
+def as_item_shape(value: Any, name: str) -> Shape:
+    shape = as_shape(value, name)
+    if 0 in shape:
+        raise ValueError(f"each length in {name} must be 1 or more, got {shape}")
+    return shape
+
+
+def is_empty_list(value: Any) -> bool:
+    """Whether it is a literal without a number, and so without a dtype."""
+    return isinstance(value, list | tuple | range) and (not value or all(map(is_empty_list, value)))
+
+
+def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
+    """Keys to store, converted without loss."""
+    taken = place.take(keys, "keys", dtype)
+    if dtype is None:
+        require_numbers(place.dtype(taken), "keys")
+    return taken.reshape(0, *key_shape) if key_shape and taken.shape == (0,) and is_literal(keys) else taken
+
+
+def take_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
+    """Keys to look for, and a mask that is false for integers that `dtype` cannot hold, or `None`."""
+    if is_literal(keys):
+        return _take_literal_queries(place, keys, dtype, key_shape)
+    keys = place.take(keys, "keys")
+    given = place.dtype(keys)
+    if given is dtype:
+        return keys, None
+    if dtype.holds(given) or not (given.is_integer and dtype.is_integer):
+        return place.take(keys, "keys", dtype), None
+    # An unsigned key that reads as negative is too large for any dtype that does not hold all of its kind.
+    signed = SIGNED[given.size]
+    numbers = place.view(keys, signed)
+    lowest, highest = max(dtype.lowest, given.lowest), min(dtype.highest, signed.highest)
+    fits = (numbers >= lowest) & (numbers <= highest)
+    return place.take(place.cast(numbers, dtype), "keys"), place.take(_for_whole_keys(fits, key_shape), "keys")
+
+
+def _take_literal_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
+    try:
+        return take_keys(place, keys, dtype, key_shape), None
+    except ValueError:
+        numbers = np.asarray(keys, dtype=object)
+        if not (dtype.is_integer and all(isinstance(number, int | np.integer) for number in numbers.flat)):
+            raise
+    fits = np.asarray((numbers >= dtype.lowest) & (numbers <= dtype.highest), bool)
+    held = np.where(fits, numbers, 0).astype(dtype.name)
+    return place.take(held, "keys"), place.take(_for_whole_keys(fits, key_shape), "keys")
+
+
+def _for_whole_keys(fits: Array, key_shape: Shape) -> Array:
+    batch_shape(fits.shape, key_shape)
+    for _ in key_shape:
+        fits = fits.all(-1)
+    return fits
+
+
+def take_mask(place: Place, mask: Any, batch: Shape) -> Array | None:
+    if mask is None:
+        return None
+    mask = place.take(mask, "mask", BOOL if is_literal(mask) else None)
+    if place.dtype(mask) is not BOOL:
+        raise TypeError(f"mask must be bool, got {place.dtype(mask)}")
+    if tuple(mask.shape) != batch:
+        raise ValueError(f"mask must have the batch's shape {batch}, got shape {tuple(mask.shape)}")
+    return mask
+
+
+def length_of_write(batch: Shape) -> int:
+    length = math.prod(batch)
+    if length > LONGEST_WRITE:
+        raise ValueError(f"keys holds {length} keys, but one write takes at most {LONGEST_WRITE}; split the batch")
+    return length
+
+
+def take_source(place: Place, value: Any, name: str, dtype: DType | None) -> Source:
+    """Values or a default. A number of a known dtype needs no array."""
+    if dtype is not None and isinstance(value, _NUMBERS):
+        return None, scalar_bits(value, dtype, name)
+    array = place.take(value, name, dtype)
+    if dtype is None and place.dtype(array) is not BOOL:
+        require_numbers(place.dtype(array), name)
+    return array, 0
+
+
+def value_shape_of(values: Array | None, batch: Shape, known: Shape | None) -> Shape:
+    """The shape of one value: the `known` one, which `values` must agree with, or else what `values` implies."""
+    if values is None or values.ndim == 0:
+        return known or ()
+    shape = tuple(values.shape)
+    value_shape = shape[len(batch) :] if known is None else known
+    if shape != batch + value_shape:
+        expected = f"the batch's shape {batch}" + (f" followed by the value shape {known}" if known else "")
+        raise ValueError(f"values must be a scalar or have {expected}, got shape {shape}")
+    if 0 in value_shape:
+        raise ValueError(f"values must hold at least one number for each key, got shape {shape}")
+    return value_shape
+
+
+def check_reduce(reduce: Any, return_won: bool, dtype: DType, value_shape: Shape) -> None:
+    if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
+        kind = ValueError if isinstance(reduce, str) else TypeError
+        raise kind(f"reduce must be one of {', '.join(map(repr, _REDUCTIONS))}; got {reduce!r}")
+    if reduce == "sum" and dtype is BOOL:
+        raise TypeError('reduce="sum" needs numbers, but the values are bool; "max" gives their logical or')
+    if return_won and (reduce == "sum" or (reduce in ("min", "max") and value_shape)):
+        of = "" if reduce == "sum" else f" of values of shape {value_shape}"
+        raise ValueError(f"return_won needs one entry to win, and reduce={reduce!r}{of} has none; leave it out")
+
+
+def take_default(place: Place, default: Any, dtype: DType) -> Source:
+    """What a missing key reads as."""
+    if default is not None:
+        return take_source(place, default, "default", dtype)
+    if dtype.is_float:
+        return None, dtype.infinity_bits | dtype.infinity_bits >> 1
+    return None, 0 if dtype is BOOL else -1
+
+
+def take_ids(place: Place, ids: Any) -> Array:
+    """Integers of any width, in the place's index dtype; one too large for it comes out negative."""
+    if is_literal(ids):
+        numbers, fits = _take_literal_queries(place, ids, place.index_dtype, ())
+    elif (given := place.dtype(ids := place.take(ids, "ids"))).is_integer:
+        numbers, fits = take_queries(place, ids, place.index_dtype, ())
+    else:
+        raise TypeError(f"ids must be integers, got {given}")
+    return numbers if fits is None else place.where(fits, numbers, place.full((), -1, place.index_dtype))
+
+
+def saved_length(place: Place, array: Array, name: str, dtype: DType | None, item_shape: Shape) -> int:
+    """The entries in a saved array, once it is seen to agree with the saved settings."""
+    if place.dtype(array) is not dtype or array.ndim == 0 or tuple(array.shape[1:]) != item_shape:
+        raise ValueError(
+            f"the saved {name} should be {dtype} entries of shape {item_shape}, "
+            f"got {place.dtype(array)} of shape {tuple(array.shape)}"
+        )
+    return int(array.shape[0])

@@ -1,0 +1,181 @@
+"""Runs the operations on a table on the CPU. Each takes all its scratch memory before it changes the table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keysift.hashing import cpu_keys, cpu_values
+from keysift.hashing.cpu_table import Batch, Source, Table
+from keysift.hashing.geometry import COUNT, HEADER_BYTES, OVERFLOWED, SEED, SLOT_BYTES, Geometry, as_geometry
+from keysift.runtime import dtypes, pool
+from keysift.runtime.operation import Buffer
+from keysift.runtime.order import order_of
+
+_GRAIN = 16_384
+"""Keys that are worth a thread."""
+_BYTES_GRAIN = 1 << 21
+_MOST_SCANNERS = 16
+"""Where every part scans the whole batch for its own keys, more parts than this gain nothing."""
+_FLOAT_SUMS = {
+    dtypes.FLOAT16: cpu_values.ADD_FLOAT16,
+    dtypes.BFLOAT16: cpu_values.ADD_BFLOAT16,
+    dtypes.FLOAT32: cpu_values.ADD_FLOAT32,
+    dtypes.FLOAT64: cpu_values.ADD_FLOAT64,
+}
+_RULES = {"last": cpu_values.LAST, "first": cpu_values.FIRST, "min": cpu_values.LEAST, "max": cpu_values.LEAST}
+
+
+def _address(buffer: Buffer | None) -> int:
+    return buffer.address if buffer else 0
+
+
+def _header(state: Buffer) -> NDArray[np.int64]:
+    return state.view(np.int64, 3)
+
+
+def _table(geometry: Geometry, state: Buffer) -> Table:
+    schema = geometry.schema
+    slots, marks, keys, values, _ = (state.address + offset for offset in geometry.offsets)
+    cells = (values, schema.value_width * schema.value.size) if schema.in_rows else (slots + 8, SLOT_BYTES)
+    return Table(
+        int(_header(state)[SEED]),
+        *(
+            slots,
+            geometry.slots,
+            geometry.regions,
+            geometry.last_in_region,
+            int(geometry.filtered),
+            int(schema.in_rows),
+        ),
+        *(keys, schema.key_width, schema.key.size, schema.key.infinity_bits),
+        *(*cells, schema.value_width, schema.value.size),
+        *((slots + 12, SLOT_BYTES) if schema.packed else (marks, 4)),
+    )
+
+
+def _unpack(fields: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> tuple[Geometry, Table, Batch, int]:
+    geometry = as_geometry(fields)
+    batch = Batch(keys.address, _address(mask), keys.size // geometry.schema.key_width)
+    return geometry, _table(geometry, state), batch, pool.parts_for(batch.size, _GRAIN)
+
+
+def _source(array: Buffer | None, bits: int) -> Source:
+    return Source(_address(array), array.size if array else 0, bits)
+
+
+def _copy_part(part: int, parts: int, target: NDArray[Any], source: NDArray[Any] | None) -> None:
+    span = slice(len(target) * part // parts, len(target) * (part + 1) // parts)
+    target[span] = 0 if source is None else source[span]
+
+
+def _copy(target: NDArray[Any], source: NDArray[Any] | None) -> None:
+    """Zeros for `None`. On all threads, because the first touch of new memory is slow."""
+    pool.run(_copy_part, pool.parts_for(len(target), _BYTES_GRAIN), target, source)
+
+
+def clear(options: Any, state: Buffer, seed: int) -> None:
+    offsets, memory = as_geometry(options[0]).offsets, state.view(np.uint8)
+    _copy(memory[: offsets.keys], None)
+    _copy(memory[offsets.values :], None)
+    _header(state)[SEED] = seed
+
+
+def lookup(
+    options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, default: Buffer | None, values: Buffer | None,
+    found: Buffer | None, bits: int,
+) -> None:  # fmt: skip
+    _, table, batch, parts = _unpack(options[0], state, keys, mask)
+    pool.run(cpu_keys.lookup, parts, table, batch, _source(default, bits), _address(values), _address(found))
+
+
+def _tags(table: Table, batch: Batch, parts: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    tags, where = np.empty(batch.size, np.int64), np.empty(batch.size, np.int64)
+    pool.run(cpu_keys.tag_keys, parts, table, batch, tags, where)
+    return tags, where
+
+
+def _claim_cells(
+    geometry: Geometry, state: Buffer, table: Table, batch: Batch, ids: Buffer | None = None, new: Buffer | None = None
+) -> NDArray[np.int64]:
+    """Finds or makes the cell of every key that fits; returns `where`, as cpu_keys.py describes it."""
+    header, parts = _header(state), pool.parts_for(batch.size, _GRAIN)
+    tags, where = _tags(table, batch, parts)
+    count, begin = int(header[COUNT]), 0
+    while begin < batch.size:
+        # Threads may share a stretch in which all new keys fit, or none. One thread takes the others.
+        room, left = geometry.rows - int(header[COUNT]), batch.size - begin
+        limited = geometry.fixed and 0 < room < left
+        length = min(left, max(room, 2 * _GRAIN)) if limited else left
+        owners = 1 if limited and room < length else min(pool.parts_for(length, _GRAIN), table.regions, _MOST_SCANNERS)
+        tallies = np.empty((owners, 2), np.int64)
+        pool.run(cpu_keys.claim, owners, table, batch, tags, where, begin, begin + length, count, room, tallies)
+        added, refused = tallies.sum(0)
+        header[COUNT] += added
+        header[OVERFLOWED] |= refused > 0
+        begin += length
+    if table.in_rows:
+        if header[COUNT] > count:
+            counts = np.empty(parts, np.int64)
+            pool.run(cpu_keys.count_fresh, parts, where, counts)
+            pool.run(cpu_keys.commit_rows, parts, table, batch, where, count, counts)
+        pool.run(cpu_keys.follow_rows, parts, where, count, _address(ids), table.value_size, _address(new))
+    return where
+
+
+def number(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, ids: Buffer, new: Buffer | None) -> None:
+    geometry, table, batch, _ = _unpack(options[0], state, keys, mask)
+    _claim_cells(geometry, state, table, batch, ids, new)
+
+
+def insert(
+    options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, values: Buffer | None, won: Buffer | None, bits: int
+) -> None:
+    geometry, table, batch, parts = _unpack(options[0], state, keys, mask)
+    reduce, dtype = options[1], geometry.schema.value
+    rule = _RULES.get(reduce, _FLOAT_SUMS.get(dtype, cpu_values.ADD_INTEGER))
+    sign, infinity, flip = order_of(dtype, reduce == "max")
+    shift = np.uint64(64 - 8 * dtype.size)
+    winners = won.view(np.bool_) if won else np.empty(0, np.bool_)
+    winners[:] = False
+    links = np.zeros(batch.size, np.uint32), np.zeros(batch.size, np.bool_)
+
+    count = int(_header(state)[COUNT])
+    where = _claim_cells(geometry, state, table, batch)
+    if _header(state)[COUNT] - count < batch.size:
+        pool.run(cpu_values.chain, min(parts, _MOST_SCANNERS), table, where, *links)
+    order = sign << shift, infinity << shift, flip
+    pool.run(cpu_values.fold, parts, table, where, *links, _source(values, bits), rule, order, winners)
+
+
+def erase(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:
+    _, table, batch, parts = _unpack(options[0], state, keys, mask)
+    header = _header(state)
+    header[COUNT] = cpu_keys.erase(table, batch, _tags(table, batch, parts)[0], int(header[COUNT]))
+
+
+def sketch(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, registers: Buffer, sieve: int) -> None:
+    _, table, batch, _ = _unpack(options[0], state, keys, mask)
+    of_parts = np.zeros((pool.parts_for(batch.size, 4 * _GRAIN), registers.size), np.int32)
+    pool.run(cpu_keys.sketch, len(of_parts), table, batch, sieve, of_parts)
+    of_parts.max(0, out=registers.numbers)
+
+
+def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:
+    old, new = map(as_geometry, options)
+    source, target, count = state.view(np.uint8), rebuilt.view(np.uint8), int(_header(state)[COUNT])
+    clear((new,), rebuilt, 0)
+    target[:HEADER_BYTES] = source[:HEADER_BYTES]
+    parts = min(pool.parts_for(old.slots, 4 * _GRAIN), new.regions)
+    kept = dtypes.to_signed(new.schema.payload_bits)
+    pool.run(cpu_keys.rebuild, parts, _table(old, state), _table(new, rebuilt), kept)
+    if (schema := new.schema).in_rows:
+        key_bytes, value_bytes = schema.key_width * schema.key.size, schema.value_width * schema.value.size
+        _copy(target[new.offsets.keys :][: count * key_bytes], source[old.offsets.keys :])
+        _copy(target[new.offsets.values :][: count * value_bytes], source[old.offsets.values :])
+
+
+def list_entries(options: Any, state: Buffer, keys: Buffer, values: Buffer) -> None:
+    cpu_keys.list_entries(_table(as_geometry(options[0]), state), keys.address, values.address)

@@ -1,0 +1,227 @@
+"""CPU kernels that find, add, erase and move keys.
+
+`where` holds, for each position of a batch, `NONE`, or twice its cell plus one at the first occurrence of a new key.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from keysift.hashing import cpu_table as t
+from keysift.hashing.cpu_memory import prefetch, read, store, write
+from keysift.hashing.cpu_table import AHEAD, NONE, Batch, Source, Table
+from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SLOT_BYTES
+from keysift.runtime import jit
+from keysift.runtime.intrinsics import leading_zeros
+
+Array = Any
+_SCANNED_AT_ONCE = 8192
+
+
+@jit.kernel
+def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, values: int, found: int) -> None:
+    begin, end = t.share(batch.size, part, parts)
+    tags, width, size = np.empty(2 * AHEAD, np.int64), table.value_width, table.value_size
+    for i in range(begin - AHEAD, end):
+        if i + AHEAD < end:
+            tag = tags[(i + AHEAD) % (2 * AHEAD)] = t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))
+            t.prefetch_slot(table, t.home(table, tag))
+        if i < begin:
+            continue
+        slot = t.find(table, tags[i % (2 * AHEAD)], t.key_at(table, batch.keys, i)) if t.has(batch, i) else NONE
+        if found:
+            store(found + i, np.uint8, slot != NONE)
+        if values and width == 0:
+            write(values, i, size, NONE if slot == NONE else t.row_in(table, slot))
+        elif values and slot == NONE:
+            for element in range(i * width, (i + 1) * width):
+                write(values, element, size, t.element_of(default, element, size))
+        elif values:
+            value = t.value_in(table, t.cell_of(table, slot))
+            for k in range(width):
+                write(values, i * width + k, size, read(value, k, size))
+
+
+@jit.kernel
+def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int, registers: Array) -> None:
+    begin, end = t.share(batch.size, part, parts)
+    for i in range(begin, end):
+        key = t.key_at(table, batch.keys, i)
+        tag = t.tag_of(table, key)
+        register, rank = tag >> 52 & (SKETCH_REGISTERS - 1), leading_zeros(np.uint64(tag >> 20 & 0xFFFFFFFF)) - 31
+        if (
+            tag & sieve == 0
+            and rank > registers[part, register]
+            and t.has(batch, i)
+            and t.find(table, tag, key) == NONE
+        ):
+            registers[part, register] = rank
+
+
+@jit.kernel
+def tag_keys(part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array) -> None:
+    begin, end = t.share(batch.size, part, parts)
+    for i in range(begin, end):
+        tags[i], where[i] = t.tag_of(table, t.key_at(table, batch.keys, i)), NONE
+
+
+@jit.kernel
+def claim(
+    part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array, begin: int, end: int, count: int,
+    room: int, tallies: Array,
+) -> None:  # fmt: skip
+    """Finds or takes the slots of the keys from `begin` to `end`; each part adds at most `room`.
+
+    A part owns a range of regions, and takes its keys in the batch's order. A new key of a table with rows gets the
+    provisional row `count + position`, and its first occurrence has its slot in `where`. `tallies[part]` receives how
+    many keys were added and turned away.
+    """
+    low, high = t.share(table.regions, part, parts)
+    own, added, refused = np.empty(min(end - begin, _SCANNED_AT_ONCE), np.int64), 0, 0
+    for start in range(begin, end, _SCANNED_AT_ONCE):
+        owned = 0
+        for i in range(start, min(end, start + _SCANNED_AT_ONCE)):
+            own[np.uint64(owned)] = i
+            region = t.region_of(table, tags[np.uint64(i)])
+            owned += (low <= region) & (region < high)
+        for turn in range(-AHEAD, owned):
+            if turn + AHEAD < owned:
+                t.prefetch_slot(table, t.home(table, tags[own[turn + AHEAD]]))
+            if turn < 0 or not t.has(batch, own[turn]):
+                continue
+            i = own[turn]
+            slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i), count, batch.keys)
+            if t.tag_in(table, slot):
+                where[i] = 2 * t.cell_of(table, slot)
+            elif added < room:
+                t.set_slot(table, slot, tags[i] if tags[i] else 1, ROW_BITS - count - i if table.in_rows else 0)
+                where[i] = 2 * slot + 1
+                added += 1
+            else:
+                refused += 1
+    tallies[part, 0], tallies[part, 1] = added, refused
+
+
+@jit.helper
+def is_fresh(where: int) -> Any:
+    return (where > 0) & (where & 1 == 1)
+
+
+@jit.kernel
+def count_fresh(part: int, parts: int, where: Array, counts: Array) -> None:
+    begin, end = t.share(len(where), part, parts)
+    fresh = 0
+    for entry in where[begin:end]:
+        fresh += is_fresh(entry)
+    counts[part] = fresh
+
+
+@jit.kernel
+def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array, count: int, counts: Array) -> None:
+    """Gives first occurrences their final rows."""
+    begin, end = t.share(batch.size, part, parts)
+    row = count
+    for earlier in range(part):
+        row += counts[earlier]
+    for i in range(begin, end):
+        moved = row != count + i
+        if moved and i + AHEAD < end and is_fresh(where[i + AHEAD]):
+            t.prefetch_slot(table, where[i + AHEAD] >> 1)
+        if is_fresh(where[i]):
+            if moved:
+                t.set_payload(table, where[i] >> 1, ROW_BITS - row)
+            t.store_key(table, row, t.key_at(table, batch.keys, i))
+            where[i] = 2 * row + 1
+            row += 1
+
+
+@jit.kernel
+def follow_rows(part: int, parts: int, where: Array, count: int, ids: int, id_size: int, new: int) -> None:
+    """Later occurrences copy the row of the first, whose entry of `where` stays as it is. Outputs may be null."""
+    begin, end = t.share(len(where), part, parts)
+    for i in range(begin, end):
+        if i + AHEAD < end and where[i + AHEAD] >= 2 * count:
+            prefetch(np.int64(where.ctypes.data) + 8 * ((where[i + AHEAD] >> 1) - count))
+        if where[i] >= 2 * count and not is_fresh(where[i]):
+            where[i] = where[(where[i] >> 1) - count] - 1
+        if ids:
+            write(ids, i, id_size, where[i] >> 1)
+        if new:
+            store(new + i, np.uint8, is_fresh(where[i]))
+
+
+@jit.helper
+def _free_slot(table: Table, hole: int) -> None:
+    """Empties a slot, and moves back the entries that would be cut off from their homes."""
+    slot = t.following(table, hole)
+    while t.tag_in(table, slot):
+        tag = t.tag_in(table, slot)
+        if (slot - t.home(table, tag)) & table.last_in_region >= (slot - hole) & table.last_in_region:
+            t.set_slot(table, hole, tag, t.payload_in(table, slot))
+            hole = slot
+        slot = t.following(table, slot)
+    t.set_slot(table, hole, 0, 0)
+
+
+@jit.helper
+def _free_row(table: Table, hole: int, last: int) -> None:
+    """Moves the last row into a hole."""
+    if hole != last:
+        key = t.key_at(table, table.keys, last)
+        t.set_payload(table, t.probe(table, t.tag_of(table, key), key, ROW_BITS, 0), ROW_BITS - hole)
+        t.store_key(table, hole, key)
+    for k in range(table.value_width):
+        write(t.value_in(table, hole), k, table.value_size, read(t.value_in(table, last), k, table.value_size))
+        write(t.value_in(table, last), k, table.value_size, 0)
+
+
+@jit.kernel
+def erase(table: Table, batch: Batch, tags: Array, count: int) -> int:
+    """Returns the new count."""
+    for i in range(batch.size):
+        if i + AHEAD < batch.size:
+            t.prefetch_slot(table, t.home(table, tags[i + AHEAD]))
+        slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i), ROW_BITS, 0)
+        if t.has(batch, i) and t.tag_in(table, slot):
+            row = t.row_in(table, slot)
+            _free_slot(table, slot)
+            count -= 1
+            if table.in_rows:
+                _free_row(table, row, count)
+    return count
+
+
+@jit.kernel
+def rebuild(part: int, parts: int, old: Table, new: Table, kept: int) -> None:
+    """A part fills a range of the new regions, whose entries are in a range of the old ones."""
+    low, high = t.share(new.regions, part, parts)
+    first, last = low * old.regions // new.regions, (high * old.regions - 1) // new.regions
+    for slot in range(first * REGION, min(old.size, (last + 1) * REGION)):
+        tag = t.tag_in(old, slot)
+        if tag == 0 or not low <= t.region_of(new, tag) < high:
+            continue
+        if slot % 4 == 0:
+            prefetch(new.slots + ((t.region_of(new, tag) + 2) * REGION + slot % REGION) * SLOT_BYTES)
+        free = home = t.home(new, tag)
+        while t.tag_in(new, free):
+            free = t.following(new, free)
+        t.set_slot(new, free, tag, t.payload_in(old, slot) & kept)
+        if new.filtered and free >> 1 != home >> 1:
+            half, bit = t.filter_of(tag)
+            t.set_payload(new, home + half, t.payload_in(new, home + half) | bit)
+    if part == 0:
+        t.set_slot(new, new.size, t.tag_in(old, old.size), t.payload_in(old, old.size) & kept)
+
+
+@jit.kernel
+def list_entries(table: Table, keys: int, values: int) -> None:
+    listed = 0
+    for slot in range(table.size + 1):
+        if t.tag_in(table, slot):
+            word = t.mix(0 if slot == table.size else t.tag_in(table, slot), t.INVERSE_MULTIPLIER) ^ table.seed
+            for k in range(table.key_width):
+                write(t.key_at(table, keys, listed), k, table.key_size, word >> 8 * table.key_size * k)
+            write(values, listed, table.value_size, t.payload_in(table, slot))
+            listed += 1

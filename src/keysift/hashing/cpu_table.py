@@ -1,0 +1,224 @@
+"""A table as CPU kernels see it, and how they probe it. The twin of slots.cuh and table.cuh.
+
+Tags and payloads are int64 here, and arrays are addresses.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keysift.hashing.cpu_memory import load, prefetch, read, store, write
+from keysift.hashing.geometry import REGION, ROW_BITS, SLOT_BYTES
+from keysift.runtime import jit
+
+NONE = -1
+AHEAD = 16
+"""How many keys before its use a slot is prefetched."""
+MULTIPLIER, INVERSE_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xCFEE444D8B59A89B)
+
+
+class Table(NamedTuple):
+    seed: int
+    slots: int
+    size: int
+    regions: int
+    last_in_region: int
+    filtered: int
+    in_rows: int
+    keys: int
+    key_width: int
+    key_size: int
+    key_infinity: int
+    """The bits of `+inf`; 0 for integers."""
+    values: int
+    value_step: int
+    """Bytes from one cell's value to the next. A cell is an entry's row, or else its slot."""
+    value_width: int
+    value_size: int
+    marks: int
+    mark_step: int
+
+
+class Batch(NamedTuple):
+    keys: int
+    mask: int
+    size: int
+
+
+class Source(NamedTuple):
+    """An array that repeats after `period` elements, or one number."""
+
+    data: int
+    period: int
+    bits: int
+
+
+@jit.helper
+def share(size: int, part: int, parts: int) -> tuple[int, int]:
+    return size * part // parts, size * (part + 1) // parts
+
+
+@jit.helper
+def has(batch: Batch, i: int) -> Any:
+    return batch.mask == 0 or load(batch.mask + i, np.uint8) != 0
+
+
+@jit.helper
+def element_of(source: Source, index: int, size: int) -> Any:
+    if source.data == 0:
+        return source.bits
+    return read(source.data, index if index < source.period else index % source.period, size)
+
+
+# Keys
+
+
+@jit.helper
+def mix(word: int, multiplier: Any) -> Any:
+    x, half = np.uint64(word), np.uint64(32)
+    x = (x ^ x >> half) * multiplier
+    x = (x ^ x >> half) * multiplier
+    return np.int64(x ^ x >> half)
+
+
+@jit.helper
+def is_wide(table: Table) -> bool:
+    return table.key_width * table.key_size > 8
+
+
+@jit.helper
+def key_at(table: Table, keys: int, index: int) -> int:
+    return keys + index * table.key_width * table.key_size
+
+
+@jit.helper
+def canonical(table: Table, key: int, k: int) -> Any:
+    """Element `k` of a key, with one zero and one NaN."""
+    bits, infinity = read(key, k, table.key_size), table.key_infinity
+    if infinity:
+        magnitude = bits & (infinity | (infinity - 1))
+        if magnitude > infinity:
+            return infinity | infinity >> 1
+        if magnitude == 0:
+            return 0
+    return bits
+
+
+@jit.helper
+def tag_of(table: Table, key: int) -> Any:
+    if table.key_width == 1:
+        return mix(table.seed ^ canonical(table, key, 0), MULTIPLIER)
+    tag, word, shift = table.seed, 0, 0
+    for k in range(table.key_width):
+        word |= canonical(table, key, k) << shift
+        shift += 8 * table.key_size
+        if shift == 64 or k == table.key_width - 1:
+            tag, word, shift = mix(tag ^ word, MULTIPLIER), 0, 0
+    return 1 if tag == 0 and is_wide(table) else tag
+
+
+@jit.helper
+def store_key(table: Table, row: int, key: int) -> None:
+    for k in range(table.key_width):
+        write(key_at(table, table.keys, row), k, table.key_size, canonical(table, key, k))
+
+
+# Slots
+
+
+@jit.helper
+def tag_in(table: Table, slot: int) -> Any:
+    return load(table.slots + slot * SLOT_BYTES, np.uint64)
+
+
+@jit.helper
+def payload_in(table: Table, slot: int) -> Any:
+    return load(table.slots + slot * SLOT_BYTES + 8, np.uint64)
+
+
+@jit.helper
+def set_payload(table: Table, slot: int, payload: int) -> None:
+    store(table.slots + slot * SLOT_BYTES + 8, np.uint64, payload)
+
+
+@jit.helper
+def set_slot(table: Table, slot: int, tag: int, payload: int) -> None:
+    store(table.slots + slot * SLOT_BYTES, np.uint64, tag)
+    set_payload(table, slot, payload)
+
+
+@jit.helper
+def prefetch_slot(table: Table, slot: int) -> None:
+    prefetch(table.slots + slot * SLOT_BYTES)
+
+
+@jit.helper
+def row_in(table: Table, slot: int) -> Any:
+    return ~payload_in(table, slot) & ROW_BITS
+
+
+@jit.helper
+def cell_of(table: Table, slot: int) -> Any:
+    return row_in(table, slot) if table.in_rows else slot
+
+
+@jit.helper
+def value_in(table: Table, cell: int) -> int:
+    return table.values + cell * table.value_step
+
+
+@jit.helper
+def region_of(table: Table, tag: int) -> int:
+    return (tag >> 32 & 0xFFFFFFFF) * table.regions >> 32
+
+
+@jit.helper
+def home(table: Table, tag: int) -> Any:
+    return region_of(table, tag) * REGION + (tag & table.last_in_region & -2) if tag else table.size
+
+
+@jit.helper
+def following(table: Table, slot: int) -> int:
+    return slot ^ ((slot ^ (slot + 1)) & table.last_in_region)
+
+
+@jit.helper
+def filter_of(tag: int) -> tuple[int, int]:
+    """Which slot of its home bucket holds the tag's bit of the filter, and that bit."""
+    return tag >> 14 & 1, 1 << (48 + (tag >> 10 & 15))
+
+
+@jit.helper
+def probe(table: Table, tag: int, key: int, count: int, new_keys: int) -> Any:
+    """The slot of a key, or the free one that it would take. Rows from `count` on are still in `new_keys`."""
+    slot, tag = home(table, tag), tag if tag else 1
+    while True:
+        seen = tag_in(table, slot)
+        if seen == 0 or (seen == tag and not is_wide(table)):
+            return slot
+        if seen == tag:
+            row = row_in(table, slot)
+            other = key_at(table, table.keys, row) if row < count else key_at(table, new_keys, row - count)
+            k = 0
+            while k < table.key_width and canonical(table, key, k) == canonical(table, other, k):
+                k += 1
+            if k == table.key_width:
+                return slot
+        slot = following(table, slot)
+
+
+@jit.helper
+def find(table: Table, tag: int, key: int) -> Any:
+    """The slot of a key, or `NONE`."""
+    if table.filtered and tag:
+        first, (half, bit) = home(table, tag), filter_of(tag)
+        if (
+            (tag_in(table, first) != tag)
+            & (tag_in(table, first + 1) != tag)
+            & (payload_in(table, first + half) & bit == 0)
+        ):
+            return NONE
+    slot = probe(table, tag, key, ROW_BITS, 0)
+    return slot if tag_in(table, slot) else NONE

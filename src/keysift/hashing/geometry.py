@@ -1,0 +1,143 @@
+"""The layout of a table, on every device.
+
+A table is one array: a header, the slots, and as needed marks, keys and values. All zeros but the seed is an empty one.
+
+A **slot** is a 64-bit tag and a 64-bit payload; two make a bucket, which is one 32-byte read. The **tag** is the key
+through a seeded bijection; for a key of more than 8 bytes it is a hash, and the key itself is compared too. Its top
+bits choose a **region** of 1,024 slots and its low bits a bucket there, from which probing is linear and wraps within
+the region. So regions can be built apart: by a block in shared memory, or by a CPU thread without atomics.
+
+| table | payload | beside the slots |
+|---|---|---|
+| scalar values of up to 4 bytes | value and mark | |
+| scalar values of 8 bytes | value | a mark for each slot |
+| vector values, wide keys, indexers | row | a key, a value and a mark for each row; rows have no gaps |
+
+A **mark** is 32 bits through which the duplicates of a key meet during a write.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from keysift.runtime.dtypes import DType
+from keysift.runtime.operation import Layout, ceil_div
+
+REGION = 1024
+SLOT_BYTES = 16
+HEADER_BYTES = 256
+COUNT, SEED, OVERFLOWED = range(3)
+"""The header's 64-bit words."""
+ROW_BITS = (1 << 48) - 1
+SKETCH_REGISTERS = 4096
+
+
+class Schema(NamedTuple):
+    """What a table stores. An indexer has no `value_shape`, and the dtype of its ids for `value`."""
+
+    key: DType
+    key_shape: tuple[int, ...]
+    value: DType
+    value_shape: tuple[int, ...] | None
+
+    @property
+    def key_width(self) -> int:
+        return math.prod(self.key_shape)
+
+    @property
+    def value_width(self) -> int:
+        return 0 if self.value_shape is None else math.prod(self.value_shape)
+
+    @property
+    def wide(self) -> bool:
+        return self.key_width * self.key.size > 8
+
+    @property
+    def in_rows(self) -> bool:
+        return self.wide or self.value_width != 1
+
+    @property
+    def packed(self) -> bool:
+        return not self.in_rows and self.value.size <= 4
+
+    @property
+    def payload_bits(self) -> int:
+        """The part of a payload that is neither mark nor filter."""
+        return ROW_BITS if self.in_rows else (1 << 8 * self.value.size) - 1
+
+
+class Offsets(NamedTuple):
+    """Where the parts of a table begin, in bytes."""
+
+    slots: int
+    marks: int
+    keys: int
+    values: int
+    end: int
+
+
+class Geometry(NamedTuple):
+    schema: Schema
+    slots: int
+    """A power of two, or whole regions. One spare bucket follows them."""
+    rows: int
+    """The most entries that the table may hold."""
+    fixed: bool = False
+    """Whether writes turn away what exceeds `rows`. Otherwise their caller makes room first."""
+    frozen: bool = False
+
+    @property
+    def regions(self) -> int:
+        return max(1, self.slots // REGION)
+
+    @property
+    def last_in_region(self) -> int:
+        return min(self.slots, REGION) - 1
+
+    @property
+    def filtered(self) -> bool:
+        """Whether each bucket says which tags were pushed past it, so that most misses end after one read."""
+        return self.frozen and (self.schema.in_rows or self.schema.packed)
+
+    @property
+    def offsets(self) -> Offsets:
+        return _offsets(self)
+
+
+@functools.lru_cache(maxsize=1024)
+def _offsets(geometry: Geometry) -> Offsets:
+    schema, layout = geometry.schema, Layout()
+    rows = max(1, geometry.rows) if schema.in_rows else 0
+    needs_marks = schema.value_width and not (schema.packed or geometry.frozen)
+    layout.add(HEADER_BYTES)
+    return Offsets(
+        layout.add((geometry.slots + 2) * SLOT_BYTES),
+        layout.add(4 * (rows or geometry.slots + 2) if needs_marks else 0),
+        layout.add(rows * schema.key_width * schema.key.size),
+        layout.add(rows * schema.value_width * schema.value.size),
+        layout.nbytes,
+    )
+
+
+def as_geometry(fields: tuple[object, ...]) -> Geometry:
+    """A geometry that may have come through a compiler, as plain tuples."""
+    return Geometry(Schema(*fields[0]), *fields[1:])  # type: ignore[misc, arg-type]
+
+
+def for_writing(schema: Schema, capacity: int, fixed: bool) -> Geometry:
+    """Half full at `capacity`. A growing table is sized by estimates, so it can take a quarter more."""
+    slots = _whole_slots(2 * capacity)
+    return Geometry(schema, slots, capacity if fixed else slots // 8 * 5, fixed)
+
+
+def for_reading(schema: Schema, count: int) -> Geometry:
+    """Rounded down to whole regions where that leaves it at most 5/8 full: the slots take under 32 bytes an entry."""
+    regions = (2 * count - 64) // REGION
+    slots = regions * REGION if regions >= 5 else _whole_slots(2 * count)
+    return Geometry(schema, slots, count, frozen=True)
+
+
+def _whole_slots(wanted: int) -> int:
+    return ceil_div(wanted, REGION) * REGION if wanted > REGION else 1 << (max(wanted, 16) - 1).bit_length()

@@ -1,0 +1,189 @@
+"""Numbers keys in order of first appearance."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from keysift.arrays import Array, Place, as_flag, is_literal
+from keysift.container import reads, writes
+from keysift.hashing import arguments, rows
+from keysift.hashing.geometry import Schema
+from keysift.hashing.keyed import KeyedContainer
+from keysift.hashing.operations import batch_shape
+from keysift.hashing.unique import number_alone
+from keysift.runtime.dtypes import BOOL, DType
+
+
+class Indexer(KeyedContainer):
+    """Gives keys the ids 0, 1, 2, … in order of first appearance, so that they can index the rows of an array.
+
+    A key is a number, or an array of `key_shape`. What the arguments leave open, the first write settles. With
+    `grow=True`, `capacity` is a hint. With `grow=False` it is exact: writes never wait for the GPU, and new keys that
+    do not fit are turned away, which sets `overflowed`.
+
+    >>> ix = ks.Indexer()
+    >>> ix.insert([70, 10, 70, 40]).tolist()
+    [0, 1, 0, 2]
+    """
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        key_dtype: Any = None,
+        key_shape: tuple[int, ...] = (),
+        device: Any = None,
+        grow: bool = True,
+    ) -> None:
+        super().__init__(capacity, grow, device, key_shape, key_dtype)
+        self._allocate_early()
+
+    def _schema(self, place: Place, key: DType) -> Schema:
+        return Schema(key, self._key_shape, place.index_dtype, None)
+
+    @writes
+    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
+        """The ids of `keys`, which new ones receive now. Waits for the GPU only if the indexer may have to grow.
+
+        Keys that are masked out or turned away get -1. With `return_new`, the result is `(ids, new)`, where `new` is
+        true at the first occurrence of each key that this call added.
+
+        >>> [part.tolist() for part in ks.Indexer().insert([8, 3, 8], return_new=True)]
+        [[0, 1, 0], [True, True, False]]
+        """
+        self._begin_write()
+        ids, new = self._number(self._place_for(keys, "keys"), keys, mask, as_flag(return_new, "return_new"))
+        return (ids, new) if return_new else ids
+
+    def _number(self, place: Place, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
+        untyped = arguments.is_empty_list(keys)
+        keys = arguments.take_keys(place, keys, self._key, self._key_shape)
+        batch = batch_shape(keys.shape, self._key_shape)
+        mask = arguments.take_mask(place, mask, batch)
+        if untyped:
+            return [place.empty(batch, place.index_dtype), place.empty(batch, BOOL)]
+        schema = self._schema(place, place.dtype(keys))
+        table = self._table_for(place, schema, keys, mask, arguments.length_of_write(batch))
+        results = table.number(keys, mask, return_new)
+        self._adopt(table)
+        return results
+
+    @reads
+    def lookup(self, keys: Any) -> Array:
+        """The ids of `keys`; -1 for unknown ones. Does not wait for the GPU.
+
+        >>> ix = ks.Indexer()
+        >>> ids = ix.insert([70, 10])
+        >>> ix.lookup([10, 5]).tolist()
+        [1, -1]
+        """
+        table, keys, mask = self._queries(keys)
+        return table.lookup(keys, mask)[0]
+
+    @reads
+    def keys(self) -> Array:
+        """All keys, by id. Waits for the GPU.
+
+        >>> ix = ks.Indexer()
+        >>> ids = ix.insert([70, 10, 70])
+        >>> ix.keys().tolist()
+        [70, 10]
+        """
+        table = self._table or self._empty_table()
+        return table.keys(table.count())
+
+    @reads
+    def decode(self, ids: Any) -> Array:
+        """The keys of `ids`; zeros where an id has none. Does not wait for the GPU.
+
+        >>> ix = ks.Indexer()
+        >>> ids = ix.insert([70, 10])
+        >>> ix.decode([1, -1, 0]).tolist()
+        [10, 0, 70]
+        """
+        table = self._table or self._empty_table(self._place_for(ids, "ids"))
+        return table.decode(arguments.take_ids(table.place, ids))
+
+    @writes
+    def index_put_(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
+        """`table[self.insert(keys)] = values`, or `+=` with `accumulate`; returns `table`. Waits for the GPU.
+
+        Of equal keys the last wins, and keys that are turned away are skipped. Differentiable in `table` and `values`.
+
+        >>> ks.Indexer().index_put_(np.zeros(3), [70, 10, 70], [1.0, 2.0, 3.0], accumulate=True).tolist()
+        [4.0, 2.0, 0.0]
+        """
+        self._begin_write()
+        accumulate = as_flag(accumulate, "accumulate")
+        home = rows.place_of_writable(table)
+        place = self._place_for(table if is_literal(keys) else keys, "keys")
+        taken = arguments.take_keys(place, keys, self._key, self._key_shape)
+        batch = batch_shape(taken.shape, self._key_shape)
+        if arguments.is_empty_list(keys):
+            return table
+        values = rows.take_values(home, table, values, batch)
+        if (needed := self._rows_needed(place, taken, math.prod(batch), len(table))) > len(table):
+            raise ValueError(f"table must have {needed} rows for the ids of these keys, got {len(table)}")
+        return rows.put(home, table, self._number(place, taken)[0], values, accumulate)
+
+    def _rows_needed(self, place: Place, keys: Array, n: int, enough: int) -> int:
+        """One more than the highest id that inserting `keys` would give; or a bound on it, if that is `enough`."""
+        count = len(self)
+        most = count + n if self._grow else min(count + n, self._capacity)
+        if most <= enough or n == 0:
+            return min(most, enough)
+        known = (self._table or self._empty_table(place, place.dtype(keys))).lookup(keys, None)[0]
+        unknown = number_alone(place, keys, self._key_shape, place.take(known < 0, "mask"))[0].count()
+        return min(count + unknown, most) if unknown and most > count else int(known.max()) + 1
+
+    @writes
+    def index_put(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
+        """`index_put_` on a copy of `table`. Waits for the GPU.
+
+        >>> ks.Indexer().index_put(np.zeros(3), [70, 10, 70], [1.0, 2.0, 3.0]).tolist()
+        [3.0, 2.0, 0.0]
+        """
+        home, table = rows.take_table(table)
+        result = self.index_put_(home.copy(table), keys, values, accumulate)
+        return rows.deliver(home, result, self._place)
+
+    @reads
+    def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
+        """The slices of `table` at the ids of `keys` along `dim`, whose axis the batch's shape replaces.
+
+        Without `default`, it waits for the GPU and an unknown key is a `KeyError`. With it, it does not wait, and
+        `default` stands for unknown keys and for ids past the table's end. Differentiable in `table`.
+
+        >>> ix = ks.Indexer()
+        >>> ids = ix.insert([70, 10])
+        >>> ix.index_select(np.array([0.5, 1.5]), [10, 5], default=0.0).tolist()
+        [1.5, 0.0]
+        """
+        home, table = rows.take_table(table)
+        dim = rows.as_axis(dim, table.ndim)
+        ids = home.take(self.lookup(keys), "keys")
+        if default is None:
+            rows.require_known(home, ids, keys, self._key_shape, table.shape[dim])
+        return rows.deliver(home, rows.select(home, table, ids, dim, default), self._place)
+
+    def __repr__(self) -> str:
+        return self._describe()
+
+    def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return self._settings(), {} if self._table is None else {"keys": self.keys()}
+
+    @classmethod
+    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> Indexer:
+        restored = cls(**{name: settings[name] for name in ("capacity", "grow", "key_dtype", "key_shape")})
+        if place is not None:
+            restored._settle(place)
+        if contents:
+            if place is None or set(contents) != {"keys"}:
+                raise ValueError(f"a saved Indexer has keys alone, got {sorted(contents)}")
+            count = arguments.saved_length(place, contents["keys"], "keys", restored._key, restored._key_shape)
+            restored.insert(contents["keys"])
+        else:
+            restored._allocate_early()
+        restored._finish_restoring(settings, count if contents else 0)
+        return restored

@@ -1,0 +1,151 @@
+// Inserts pairs, with the result of a loop over the batch. The values of free cells are zero.
+#pragma once
+#include "hashing/number.cuh"
+#include "hashing/sums.cuh"
+
+enum Reduce { LAST, FIRST, SUM, MINIMUM, MAXIMUM };
+
+// Finds or makes the cell of every key, and calls `emit(position, cell or NONE, fresh)`, where `fresh` holds at one
+// position of each new key. No barrier follows.
+template <bool BACKWARDS = false, class T, class Emit>
+__device__ __forceinline__ void claim_cells(const T& table, const Call& call, const typename T::Batch& batch,
+                                            const Scratch& scratch, Emit emit) {
+  if constexpr (T::IN_ROWS) {
+    claim_rows(table, call, batch, scratch);
+    settle_rows(table, call, batch, scratch, emit);
+  } else {
+    u32 added = 0;
+    after_scouts(call, batch.size, [&](i64 turn, bool live) {
+      if (!live) return;
+      i64 i = BACKWARDS ? batch.size - 1 - turn : turn;
+      Claimed claimed = {NONE, 0, false};
+      if (batch.has(i)) claimed = table.slots.claim(T::tag_of(batch[i], call.seed), 0, [](i64, u64) { return true; });
+      added += claimed.fresh;
+      emit(i, claimed.slot, claimed.fresh);
+    });
+    add_up(reinterpret_cast<u64*>(&table.header->count), added);
+  }
+}
+
+// A mark above the call's clock says that this call wrote the cell, and for which position. The highest wins.
+template <Reduce REDUCE> __device__ __forceinline__ u32 mark_for(const Call& call, i64 i, i64 n) {
+  return call.clock + 1 + u32(REDUCE == LAST ? i + 1 : n - i);
+}
+
+// LAST, where a value and its mark are one word: a single pass, from the end so that losers seldom need an atomic.
+template <class T>
+__device__ __forceinline__ void overwrite(const T& table, const Call& call, const typename T::Batch& batch,
+                                          const Source<typename T::Value>& values, u8* won, const Scratch& scratch) {
+  i64 n = batch.size;
+  u32 added = 0;
+  after_scouts(call, n, [&](i64 turn, bool live) {
+    i64 i = n - 1 - turn;
+    if (!live || !batch.has(i)) return;
+    u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
+    Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine, [](i64, u64) { return true; });
+    if (claimed.payload < mine) atomicMax(&table.slots.at[claimed.slot].payload, mine);
+    added += claimed.fresh;
+    if (won) scratch.where[i] = claimed.slot;
+  });
+  add_up(reinterpret_cast<u64*>(&table.header->count), added);
+  if (!won) return;
+  call.sync();
+  for_each(n, [&](i64 i) { won[i] = batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n); });
+}
+
+// Smaller is better.
+template <class V, Reduce REDUCE> __device__ __forceinline__ Bits<V> merit(Bits<V> bits) {
+  return REDUCE == MINIMUM ? ordered<V>(bits) : Bits<V>(~ordered<V>(bits));
+}
+
+// Every reduction that keeps one position's value; MINIMUM and MAXIMUM for scalars only. Positions stand for election
+// through the cell's mark, and the winner writes last. `where` holds twice the cell, plus one if fresh.
+template <Reduce REDUCE, class T>
+__device__ __forceinline__ void elect(const T& table, const Call& call, const typename T::Batch& batch,
+                                      const Source<typename T::Value>& values, u8* won, const Scratch& scratch) {
+  using V = typename T::ValueType;
+  using Value = typename T::Value;
+  constexpr bool COMPARES = REDUCE == MINIMUM || REDUCE == MAXIMUM, SCALAR = T::VALUES == 1;
+  i64 n = batch.size;
+
+  u32 repeated = 0;
+  claim_cells<REDUCE == LAST>(table, call, batch, scratch, [&](i64 i, i64 cell, bool fresh) {
+    scratch.where[i] = 2 * cell + fresh;
+    if (won) won[i] = fresh;
+    if (fresh && SCALAR) *table.value_in(cell) = values[i];
+    if (fresh) atomicMax(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
+    else if (REDUCE == LAST && !T::IN_ROWS && cell != NONE) raise_to(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
+    repeated += cell != NONE && !fresh;
+  });
+  add_up(&scratch.tallies->repeated, repeated);
+  call.sync();
+  bool contested = scratch.tallies->repeated;
+  if (SCALAR && !contested) return;
+
+  auto for_each_challenger = [&](auto visit) {
+    after_scouts(call, n, [&](i64 turn, bool live) {
+      i64 i = REDUCE == LAST ? n - 1 - turn : turn, where = live ? scratch.where[i] : NONE;
+      if (where >= 0 && where % 2 == 0) visit(i, where / 2);
+    });
+    call.sync();
+  };
+  if constexpr (COMPARES) {
+    // A strictly better value takes the cell, and leaves a mark that any position with an equal value will beat.
+    for_each_challenger([&](i64 i, i64 cell) {
+      Value value = values[i];
+      auto better = [&](Value old) { return merit<V, REDUCE>(value) < merit<V, REDUCE>(old) ? value : old; };
+      if (update(table.value_in(cell), better)) *table.mark_of(cell) = call.clock + 1;
+    });
+  }
+  // Equal values have equal bits, but for zeros and NaNs: which of the others came first matters only to `won`.
+  auto stands = [&](i64 i) {
+    if (!COMPARES || won) return true;
+    Value magnitude = values[i] & Value(~SIGN_BIT<V>);
+    return is_float<V> && (magnitude == 0 || magnitude > INFINITY_BITS<V>);
+  };
+  // In rows, the fresh position is the first, so FIRST is decided.
+  if (contested && (REDUCE == LAST ? T::IN_ROWS : COMPARES || !T::IN_ROWS)) {
+    for_each_challenger([&](i64 i, i64 cell) {
+      if (!stands(i) || (REDUCE != LAST && __ldca(table.mark_of(cell)) <= call.clock)) return;
+      if (COMPARES && ordered<V>(values[i]) != ordered<V>(*table.value_in(cell))) return;
+      raise_to(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
+    });
+  }
+  for_each(n * T::VALUES, [&](i64 element) {
+    i64 i = element / T::VALUES, where = scratch.where[i];
+    if (where < 0 || !stands(i) || (SCALAR && where % 2 && !won)) return;
+    bool wins = !contested || *table.mark_of(where / 2) == mark_for<REDUCE>(call, i, n);
+    if (wins && !(SCALAR && where % 2)) table.value_in(where / 2)[element % T::VALUES] = values[element];
+    if (won && element % T::VALUES == 0) won[i] = wins;
+  });
+}
+
+template <class T>
+__device__ __forceinline__ void accumulate(const T& table, const Call& call, const typename T::Batch& batch,
+                                           const Source<typename T::Value>& values, const Scratch& scratch) {
+  __shared__ Adder<typename T::ValueType> adder;
+  adder.start();
+  claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) {
+    if (T::VALUES > 1) scratch.where[i] = cell;
+    else if (cell != NONE) adder.add(table.value_in(cell), values[i]);
+  });
+  if constexpr (T::VALUES > 1) {
+    call.sync();
+    for_each(batch.size * T::VALUES, [&](i64 element) {
+      i64 cell = scratch.where[element / T::VALUES];
+      if (cell != NONE) adder.add(table.value_in(cell) + element % T::VALUES, values[element]);
+    });
+  }
+  adder.finish();
+}
+
+// `won` may be null.
+template <class T, Reduce REDUCE>
+__global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
+    insert(T table, typename T::Batch batch, Scratch scratch, Source<typename T::Value> values, u8* won) {
+  Call call = begin_call(table, batch.size, scratch);
+  batch = admit(table, call, batch, scratch);
+  if constexpr (REDUCE == SUM) accumulate(table, call, batch, values, scratch);
+  else if constexpr (REDUCE == LAST && T::PACKED) overwrite(table, call, batch, values, won, scratch);
+  else elect<REDUCE>(table, call, batch, values, won, scratch);
+}

@@ -1,0 +1,211 @@
+"""What HashMap and Indexer share: a table that appears with the first write, grows, and freezes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from keysift.arrays import Array, Place, as_count, as_dtype, place_on, require_numbers
+from keysift.container import Container, reads, writes
+from keysift.errors import FrozenError
+from keysift.hashing.arguments import as_item_shape, take_keys, take_queries
+from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
+from keysift.hashing.table import Table
+from keysift.runtime.dtypes import BOOL, INT32, INT64, DType
+
+
+class KeyedContainer(Container):
+    def __init__(self, capacity: int | None, grow: bool, device: Any, key_shape: Any, key_dtype: Any, *dtypes: Any):
+        super().__init__(capacity, grow, device, key_dtype, *dtypes)
+        self._key = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
+        if self._key is not None:
+            require_numbers(self._key, "key_dtype")
+        self._key_shape = as_item_shape(key_shape, "key_shape")
+        self._table: Table | None = None
+        self._bound = 0
+        """At least the count of a growing table."""
+        self._frozen = False
+
+    # For subclasses
+
+    @abstractmethod
+    def _schema(self, place: Place, key: DType) -> Schema:
+        """What is settled so far, with a guess for the rest."""
+
+    def _allocate_early(self) -> None:
+        """A first write can only be captured if its table exists."""
+        if self._place is not None and self._key is not None:
+            self._table = Table.create(
+                self._place, self._schema(self._place, self._key), self._capacity, not self._grow
+            )
+
+    def _begin_write(self) -> None:
+        if self._frozen:
+            raise FrozenError(f"this {type(self).__name__} is frozen; call unfreeze() before writing to it")
+        self._refuse_capture()
+
+    def _table_for(self, place: Place, schema: Schema, keys: Array, mask: Array | None, n: int) -> Table:
+        """A table with room for a write. If it is the first, `_adopt` it once the write is through."""
+        table = self._table
+        if table is None or table.schema != schema:
+            if place.is_capturing():
+                raise RuntimeError(
+                    f"the first write to this {type(self).__name__} allocates it, and so cannot be captured; "
+                    "give the constructor the device, dtypes and shapes, or write once before capturing"
+                )
+            table = Table.create(place, schema, self._capacity, not self._grow)
+        if self._grow:
+            if self._bound + n > table.capacity:
+                self._bound = table.count() if self._bound else 0
+                is_mine, table = table is self._table, table.with_room(self._bound, keys, mask, n)
+                if is_mine:
+                    self._table = table
+            self._bound = min(self._bound + n, table.geometry.rows)
+        return table
+
+    def _adopt(self, table: Table) -> None:
+        if table is not self._table:
+            self._table, self._key = table, table.schema.key
+            self._settle(table.place)
+
+    def _queries(self, keys: Any) -> tuple[Table, Array, Array | None]:
+        """The table to read, the keys in its dtype, and a mask of those that it could hold."""
+        table = self._table
+        if table is None:
+            place = self._place_for(keys, "keys")
+            key = self._key or place.dtype(keys := take_keys(place, keys, None, self._key_shape))
+            table = self._empty_table(place, key)
+        return table, *take_queries(table.place, keys, table.schema.key, self._key_shape)
+
+    def _empty_table(self, place: Place | None = None, key: DType | None = None) -> Table:
+        """A stand-in, for reads before the first write."""
+        place = place or self._idle_place()
+        return Table.create(place, self._schema(place, key or self._key or INT64), 0)
+
+    def _idle_place(self) -> Place:
+        return self._place or place_on(self._library or "numpy", "cpu")
+
+    def _arrays(self) -> Sequence[Array]:
+        return self._table.state if self._table else ()
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "capacity": self._capacity,
+            "grow": self._grow,
+            "key_dtype": self._key,
+            "key_shape": self._key_shape,
+            "frozen": self._frozen,
+            "overflowed": bool(self.overflowed),
+        }
+
+    def _finish_restoring(self, settings: dict[str, Any], count: int) -> None:
+        """After the saved entries were inserted."""
+        if len(self) != count:
+            raise ValueError(f"of {count} saved keys only {len(self)} are distinct and within the capacity")
+        if settings["overflowed"]:
+            if self._table is None or self._grow:
+                raise ValueError("only a fixed container that was written to can have overflowed")
+            place, state = self._table.place, self._table.state
+            word = place.take([2 * OVERFLOWED], "overflowed", place.index_dtype)
+            state[0] = place.put_rows(state[0], word, place.full((1,), 1, INT32), False)
+        if settings["frozen"]:
+            self.freeze()
+
+    def _describe(self, *details: str) -> str:
+        with self._lock:
+            fields = [
+                f"size={len(self)}",
+                f"capacity={self.capacity}",
+                f"key_dtype={self._key}",
+                *([f"key_shape={self._key_shape}"] if self._key_shape else []),
+                *details,
+                f"device={None if self.device is None else str(self.device)!r}",
+                *([] if self._grow else ["grow=False"]),
+                *(["overflowed=True"] if self.overflowed else []),
+                *(["frozen=True"] if self._frozen else []),
+            ]
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    # For users
+
+    @property
+    @reads
+    def size(self) -> Array:
+        """The number of entries, as a new 0-d array. Does not wait for the GPU."""
+        if self._table is None:
+            return (place := self._idle_place()).full((), 0, place.index_dtype)
+        return self._table.size()
+
+    @property
+    @reads
+    def overflowed(self) -> Array:
+        """Whether a key was turned away since the last `clear`, as a new 0-d array. Does not wait for the GPU."""
+        return self._idle_place().full((), False, BOOL) if self._table is None else self._table.overflowed()
+
+    @property
+    def capacity(self) -> int:
+        """How many entries fit: exactly with `grow=False`, else before the next growth. Does not wait for the GPU."""
+        with self._lock:
+            if self._table is None or not self._grow:
+                return self._capacity
+            return max(self._capacity if self._frozen else self._table.capacity, self._bound)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether `freeze` is in force. Does not wait for the GPU."""
+        return self._frozen
+
+    @writes
+    def reserve(self, n: int) -> None:
+        """Make room for `n` entries in all; with `grow=False`, raise the capacity to `n`. May wait for the GPU.
+
+        >>> ix = ks.Indexer(2, grow=False)
+        >>> ix.reserve(100)
+        >>> ix.capacity
+        100
+        """
+        n = as_count(n, "n")
+        self._begin_write()
+        table = self._table
+        if table is not None and n > (table.capacity if self._grow else self._capacity):
+            self._refuse_moving("reserve")
+            self._table = table.rebuilt(for_writing(table.schema, n, not self._grow))
+        self._capacity = max(self._capacity, n)
+
+    @writes
+    def clear(self) -> None:
+        """Remove all entries and reset `overflowed`; keep the memory and the dtypes. Does not wait for the GPU."""
+        self._begin_write()
+        if self._table is not None:
+            self._table.clear()
+        self._bound = 0
+
+    @writes
+    def freeze(self) -> None:
+        """Repack the table for reading. Until `unfreeze`, a write raises `FrozenError`. Waits for the GPU.
+
+        >>> ix = ks.Indexer()
+        >>> ids = ix.insert([70, 10])
+        >>> ix.freeze()
+        >>> ix.frozen, ix.lookup([10, 5]).tolist()
+        (True, [1, -1])
+        """
+        if self._table is not None and not self._frozen:
+            self._refuse_moving("freeze")
+            self._bound = self._table.count()
+            self._table = self._table.rebuilt(for_reading(self._table.schema, self._bound))
+        self._frozen = True
+
+    @writes
+    def unfreeze(self) -> None:
+        """Allow writes again. May wait for the GPU."""
+        if self._table is not None and self._frozen:
+            self._refuse_moving("unfreeze")
+            capacity = max(self._capacity, self._bound)
+            self._table = self._table.rebuilt(for_writing(self._table.schema, capacity, not self._grow))
+        self._frozen = False
+
+    def _refuse_moving(self, name: str) -> None:
+        if self._place is not None and self._place.is_capturing():
+            raise RuntimeError(f"{name} moves the table, and so cannot be captured; call it before capturing")

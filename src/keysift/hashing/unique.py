@@ -1,0 +1,60 @@
+"""The distinct keys of an array, in order of first appearance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keysift.arrays import Array, Place, as_flag, place_of
+from keysift.hashing import arguments
+from keysift.hashing.geometry import Schema
+from keysift.hashing.operations import batch_shape
+from keysift.hashing.table import Table
+
+
+def number_alone(
+    place: Place, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None, return_new: bool = False
+) -> tuple[Table, Array, Array | None]:
+    """A new table of these keys alone, their ids, and `new`."""
+    n = arguments.length_of_write(batch_shape(keys.shape, key_shape))
+    empty = Table.create(place, Schema(place.dtype(keys), key_shape, place.index_dtype, None), 0)
+    table = empty.with_room(0, keys, mask, n)
+    ids, new = table.number(keys, mask, return_new)
+    return table, ids, new
+
+
+def unique(
+    keys: Any,
+    *,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    key_shape: tuple[int, ...] = (),
+) -> Array | tuple[Array, ...]:
+    """`numpy.unique` in order of first appearance, by hashing. Waits for the GPU.
+
+    The result is the distinct keys, followed by what is asked for: the flat position of each one's first occurrence,
+    the ids of `keys` in the batch's shape, and how often each occurs. With `key_shape`, the last axes are one key.
+
+    >>> [part.tolist() for part in ks.unique([8, 3, 8, 5, 3, 3], return_inverse=True, return_counts=True)]
+    [[8, 3, 5], [0, 1, 0, 2, 1, 1], [2, 3, 1]]
+    """
+    return_index = as_flag(return_index, "return_index")
+    return_inverse = as_flag(return_inverse, "return_inverse")
+    return_counts = as_flag(return_counts, "return_counts")
+    place, key_shape = place_of(keys, "keys"), arguments.as_item_shape(key_shape, "key_shape")
+    keys = arguments.take_keys(place, keys, None, key_shape)
+
+    table, ids, new = number_alone(place, keys, key_shape, return_new=return_index or return_counts)
+    count = table.count()
+    results = [table.keys(count)]
+    del table
+    index = None if new is None else place.nonzero(new.reshape(-1))
+    if return_index:
+        results.append(index)
+    if return_inverse:
+        results.append(ids)
+    if return_counts:
+        tally = Table.create(place, Schema(place.index_dtype, (), place.index_dtype, ()), count)
+        tally.insert(ids, None, (None, 1), "sum")
+        results.append(tally.lookup(place.select(ids.reshape(-1), index), None)[0])
+    return results[0] if len(results) == 1 else tuple(results)

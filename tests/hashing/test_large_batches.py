@@ -1,0 +1,87 @@
+"""Batches long enough for many threads, blocks and regions, against pandas."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import keysift as ks
+from keysift.runtime import pool
+
+
+@pytest.fixture
+def n(backend, monkeypatch):
+    monkeypatch.setattr(pool, "threads", lambda: 5)
+    return {"emulated": 40_000, "cuda": 1_500_000}.get(backend.name, 200_000)
+
+
+def draw_keys(rng, kind, n):
+    if kind == "distinct":
+        return rng.permutation(n) << 20
+    if kind == "few repeats":
+        return rng.integers(0, 20 * n, n)
+    return rng.zipf(1.2, n) % (1 << 40)
+
+
+KINDS = ["distinct", "few repeats", "zipf"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("room", ["growing", "ample", "short"])
+def test_ids_equal_factorize(backend, rng, n, kind, room):
+    keys = draw_keys(rng, kind, n)
+    keys = np.concatenate([keys, keys[::3]])
+    expected, distinct = pd.factorize(keys)
+    capacity = {"growing": None, "ample": 4 * n, "short": len(distinct) * 3 // 4}[room]
+    expected[expected >= (capacity or 2 * n)] = -1
+    ix = ks.Indexer(capacity, grow=capacity is None)
+    for part in (slice(0, n // 20), slice(n // 20, n), slice(n, None)):
+        backend.assert_same(ix.insert(backend.array(keys[part])), expected[part])
+    assert bool(ix.overflowed) == (room == "short")
+    ix.freeze()
+    backend.assert_same(ix.lookup(backend.array(keys)), expected)
+    backend.assert_same(ix.keys(), distinct[:capacity])
+
+
+def test_wide_keys_equal_factorize(backend, rng, n):
+    voxels = rng.integers(-20, 20, (n, 3), dtype=np.int32)
+    expected = pd.factorize((voxels + 20) @ [1600, 40, 1])[0]
+    backend.assert_same(ks.Indexer(key_shape=(3,)).insert(backend.array(voxels)), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("reduce", ["last", "first", "sum", "min"])
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
+    keys = np.concatenate([draw_keys(rng, kind, n), draw_keys(rng, kind, n)])
+    values = rng.integers(-9, 10, 2 * n).astype(dtype)
+    m = ks.HashMap()
+    for part in (slice(0, n), slice(n, None)):
+        m.insert(backend.array(keys[part]), backend.array(values[part]), reduce=reduce)
+    expected = pd.Series(values).groupby(keys).agg(reduce)
+    assert len(m) == len(expected)
+    backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
+
+
+@pytest.mark.parametrize("value_shape", [(), (2, 3)])
+def test_erasing_half_of_a_full_map(backend, rng, n, value_shape):
+    keys, values = rng.permutation(n), rng.random((n, *value_shape), np.float32)
+    m = ks.HashMap(n, grow=False)
+    m.insert(backend.array(keys), backend.array(values))
+    gone = rng.integers(0, n, n)
+    m.erase(backend.array(gone))
+    kept = ~np.isin(keys, gone)
+    values[~kept] = np.nan
+    assert len(m) == kept.sum()
+    backend.assert_same(m.get(backend.array(keys)), values)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_ordered_sums_add_in_batch_order(backend, rng, monkeypatch, dtype):
+    keys, values = rng.zipf(1.3, 6000) % 500, np.exp(rng.normal(0, 8, 6000)).astype(dtype)
+    m, expected = ks.HashMap(), np.zeros(500, dtype)
+    m.insert(backend.array(keys[:1]), backend.array(expected[:1]))
+    monkeypatch.setattr(type(m._place), "is_deterministic", lambda place: True)
+    m.insert(backend.array(keys), backend.array(values), reduce="sum")
+    for key, value in zip(keys, values, strict=True):
+        expected[key] += value
+    backend.assert_same(m.get(backend.array(np.arange(500)), 0), expected)
