@@ -1,0 +1,98 @@
+"""The kernel cache, the thread pool and imports, in fresh processes."""
+
+import pytest
+
+from keysift.runtime import nvrtc, pool
+from tests import processes
+
+TOPK = "import keysift as ks; print(ks.topk([3.0, 9.0, 4.0], 2).indices.tolist())"
+
+
+def test_import_loads_no_heavy_library():
+    heavy = "{'torch', 'jax', 'numba', 'cuda', 'safetensors'}"
+    assert processes.run(f"import sys, keysift; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_eight_processes_fill_one_cache_and_damage_costs_a_recompile(tmp_path):
+    started = [processes.start("-c", TOPK, KEYSIFT_CACHE_DIR=tmp_path) for _ in range(8)]
+    assert {processes.output_of(process) for process in started} == {"[1, 2]"}
+    entries = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    assert {path.suffix for path in entries} == {".cpu"}
+    assert processes.run(TOPK, KEYSIFT_CACHE_DIR=tmp_path) == "[1, 2]"
+    assert entries == {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    for path in entries:
+        path.write_bytes(path.read_bytes()[:-100])
+    assert processes.run(TOPK, KEYSIFT_CACHE_DIR=tmp_path) == "[1, 2]"
+
+
+def test_an_unwritable_cache_is_no_error(tmp_path):
+    (tmp_path / "file").touch()
+    assert processes.run(TOPK, KEYSIFT_CACHE_DIR=tmp_path / "file" / "cache") == "[1, 2]"
+
+
+def test_a_damaged_cubin_is_recompiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEYSIFT_CACHE_DIR", str(tmp_path / "cache"))
+    source = tmp_path / "kernel.cuh"
+    source.write_text("__global__ void touch(int* x) { *x = 1; }")
+    first = nvrtc.compile_kernels(str(source), ["touch"], "sm_75")
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert nvrtc.compile_kernels(str(source), ["touch"], "sm_75").symbols == first.symbols
+    source.write_text("__global__ void touch(int* x) { oops; }")
+    with pytest.raises(RuntimeError, match="oops"):
+        nvrtc.compile_kernels(str(source), ["touch"], "sm_75")
+
+
+def test_missing_cuda_parts_say_what_to_install():
+    printed = processes.run(
+        """
+        import sys
+        sys.modules["cuda"] = None
+        for code in ("import keysift.runtime.driver", "from keysift.runtime import nvrtc; nvrtc.version()"):
+            try:
+                exec(code)
+            except RuntimeError as error:
+                print(error)
+        """
+    )
+    assert printed.count("Install it with `pip install") == 2
+
+
+def test_a_missing_driver_says_what_to_install():
+    code = """
+        from keysift.runtime.driver import get_gpu
+        try:
+            get_gpu(0)
+        except RuntimeError as error:
+            print(error)
+        """
+    assert "Install an NVIDIA driver" in processes.run(code, CUDA_VISIBLE_DEVICES="")
+
+
+def test_the_pool_works_after_fork_and_at_exit():
+    code = """
+        import atexit, os
+        from keysift.runtime import pool
+        def total():
+            seen = []
+            pool.run(lambda part, parts: seen.append(part), 4)
+            return sum(seen)
+        total()
+        if (child := os.fork()) == 0:
+            os._exit(total())
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        atexit.register(lambda: print(total()))
+        """
+    assert processes.run(code, KEYSIFT_NUM_THREADS=4).split() == ["6", "6"]
+
+
+def test_the_pool_passes_on_errors():
+    with pytest.raises(ZeroDivisionError):
+        pool.run(lambda part, parts: 1 / (part - 2), 4)
+
+
+@pytest.mark.parametrize("value", ["0", "many"])
+def test_a_bad_thread_count_is_named(monkeypatch, value):
+    monkeypatch.setenv("KEYSIFT_NUM_THREADS", value)
+    with pytest.raises(ValueError, match="KEYSIFT_NUM_THREADS"):
+        pool.threads.__wrapped__()
