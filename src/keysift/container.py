@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
-from keysift.arrays.locate import implied_library
+from keysift.arrays.locate import implied_library, is_compiling
 from keysift.runtime.interrupts import uninterrupted
 from keysift.storage import pickles
 
@@ -17,25 +20,54 @@ C = TypeVar("C", bound="Container")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+BY_HANDLE: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()
+"""The PyTorch containers, as compiled graphs find them."""
+_handle_numbers = itertools.count()
+
+
 def reads(method: Method) -> Method:
     """Marks a public method that uses the state: callers take turns, and so do their streams."""
-
-    @functools.wraps(method)
-    def guarded(self: Container, *arguments: Any, **keywords: Any) -> Any:
-        with self._lock:
-            if (place := self._place) is not None and place.on_gpu:
-                self._stream = place.follow(self._stream, self._arrays)
-            return method(self, *arguments, **keywords)
-
-    return cast(Method, guarded)
+    return _guard(method, method)
 
 
 def writes(method: Method) -> Method:
     """Marks a public method that changes the state. It also runs to its end before an interrupt is raised."""
-    return reads(functools.wraps(method)(functools.partial(uninterrupted, method)))  # type: ignore[return-value]
+    return _guard(method, functools.partial(uninterrupted, method))
+
+
+def _guard(method: Method, run: Callable[..., Any]) -> Method:
+    name = method.__name__
+
+    @functools.wraps(method)
+    def guarded(self: Container, *arguments: Any, **keywords: Any) -> Any:
+        if is_compiling():
+            from keysift import compiling
+
+            return compiling.trace(self, name, method, guarded, arguments, keywords)
+        with self._lock:
+            place = self._place
+            if self._library == "jax" or (place is None and "jax" in sys.modules):
+                return _outside_jit(self, run, arguments, keywords)
+            if place is not None and place.on_gpu:
+                self._stream = place.follow(self._stream, self._arrays)
+            return run(self, *arguments, **keywords)
+
+    return cast(Method, guarded)
+
+
+def _outside_jit(container: Container, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    """A mutable container must not keep a tracer as its state. One that `keysift.jax` has lent its state may."""
+    if container._borrowed:
+        return run(container, *arguments, **keywords)
+    from keysift.arrays.on_jax import eagerly
+
+    with eagerly(type(container).__name__, (*arguments, *keywords.values())):
+        return run(container, *arguments, **keywords)
 
 
 class Container(ABC):
+    _borrowed = False
+
     def __init__(self, capacity: int | None, grow: bool, device: Any, *dtypes: Any) -> None:
         """`dtypes` are the constructor's arguments as given: a PyTorch one settles the library."""
         self._grow = as_flag(grow, "grow")
@@ -47,6 +79,8 @@ class Container(ABC):
         self._library = implied_library(device, *dtypes)
         self._device = device
         self._place: Place | None = None
+        self._handle: Array | None = None
+        self._register()
         if self._library and device is not None:
             self._settle(place_on(self._library, device))
 
@@ -63,8 +97,16 @@ class Container(ABC):
 
     def _settle(self, place: Place) -> None:
         """Call once nothing in a first write can fail any more."""
-        self._place = place
+        self._place, self._library = place, place.library
         self._stream = place.follow(self._stream, tuple)
+        self._register()
+
+    def _register(self) -> None:
+        if self._library == "torch" and self._handle is None:
+            from keysift.arrays.on_torch import new_handle
+
+            number = next(_handle_numbers)
+            BY_HANDLE[number], self._handle = self, new_handle(number)
 
     def _refuse_capture(self) -> None:
         """Call at the start of a write that may grow."""
@@ -74,6 +116,18 @@ class Container(ABC):
     @abstractmethod
     def _arrays(self) -> Sequence[Array]:
         """Every array of the state."""
+
+    def _allocate_in(self, place: Place) -> None:
+        """For `keysift.jax`: make the state now. The dtypes and shapes are settled; values left open are none."""
+        raise NotImplementedError
+
+    def _rebind(self, place: Place, state: list[Array]) -> None:
+        """For `keysift.jax`: use another state of the same shapes, leaving the old one's holder as it is."""
+        raise NotImplementedError
+
+    def _signature(self) -> tuple[Any, ...]:
+        """For `keysift.jax`: hashable, and equal for containers that can use each other's state."""
+        raise NotImplementedError
 
     @abstractmethod
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -124,6 +178,13 @@ class Container(ABC):
         copy = self._restore(settings, moved, place)
         copy._library, copy._device = place.library if place else self._library, device
         return copy
+
+    def _over(self: C, place: Any, state: Sequence[Array]) -> C:
+        """A twin that works on a state lent to it."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _place=place, _borrowed=True, _lock=threading.RLock())
+        twin._rebind(place, list(state))
+        return twin
 
     @reads
     def _snapshot(self) -> tuple[str, str | None, dict[str, Any], dict[str, Array]]:

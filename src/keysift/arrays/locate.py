@@ -19,7 +19,7 @@ def place_of(value: Any, name: str) -> Place:
     """Where an argument lives. Lists, numbers and pandas Series count as NumPy."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling() or (type(value) is not torch.Tensor and _is_symbolic(torch, value)):
             from keysift.arrays.on_torch_traced import TracedTorchPlace
 
             return TracedTorchPlace(value.device, name)
@@ -34,6 +34,17 @@ def place_of(value: Any, name: str) -> Place:
 
         return on_jax.place_of(value, name)
     return on_numpy.place_of(value, name)
+
+
+def is_compiling() -> bool:
+    """True only in code that Dynamo is tracing."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def _is_symbolic(torch: Any, tensor: Any) -> bool:
+    """Whether a subclass may have no memory of its own, as the fake tensors of `torch.export` have none."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

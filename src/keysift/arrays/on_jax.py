@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays import literals, on_numpy, xla
+from keysift.arrays import literals, on_numpy, trees, xla
 from keysift.arrays.place import Array, Place
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
@@ -226,6 +226,13 @@ class JaxPlace(Place):
 
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
         raise ValueError("seed is required for JAX input: pass a number or a `jax.random.key`")
+
+
+def eagerly(container: str, arguments: Sequence[Any]) -> Any:
+    """A context in which a mutable container's call runs at once, even under `jit`."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in trees.flatten(tuple(arguments))[0]):
+        raise TypeError(f"{container} is mutable and cannot take traced arrays; use keysift.jax.{container}")
+    return jax.core.eval_context()
 
 
 @functools.cache

@@ -167,6 +167,11 @@ class TorchPlace(Place):
         return torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=self.device)
 
 
+def new_handle(number: int) -> Array:
+    with torch.inference_mode(False):
+        return torch.tensor([number], device="cpu")
+
+
 _places: dict[torch.device, Place] = {}
 
 

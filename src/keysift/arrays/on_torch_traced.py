@@ -72,6 +72,18 @@ class TracedTorchPlace(TorchPlace):
         outputs = list(torch.ops.keysift.run(*torch_calls.pack((operation.name, options, tuple(inputs), scalars))))
         return [None if spec is None else outputs.pop(0) for spec in specs]
 
+    @torch.compiler.disable
+    def update(
+        self,
+        operation: Operation,
+        state: list[Array],
+        inputs: Sequence[Array | None] = (),
+        options: Any = (),
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:
+        """Only calls that wait anyway get here, so this may break the graph."""
+        return on_torch.place_on(self.device).update(operation, state, inputs, options, scalars)
+
     def is_traced(self, array: Array) -> bool:
         return True
 
