@@ -112,7 +112,8 @@ def test_inputs_are_converted_and_not_kept(backend):
     queue.push(np.array([4], ">i8"), [7])
     backend.assert_same(keys, [5, 0, 3, 0])
     values += 10
-    queue.peek(3).values[...] = 0
+    peeked = queue.peek(3).values
+    peeked += 10
     popped = queue.pop(3)
     backend.assert_same(popped.keys, np.array([3, 4, 5]))
     backend.assert_same(popped.values, np.array([2, 7, 1], np.int32))
