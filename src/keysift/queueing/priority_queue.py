@@ -197,6 +197,20 @@ class PriorityQueue(Container):
         self._store, self._capacity = store, store.form.capacity
         self._key_dtype, self._values = store.form.key_dtype, (store.structure, store.form.leaves)
 
+    # For keysift.jax
+
+    def _allocate_in(self, place: Place) -> None:
+        self._values = self._values or (trees.NONE, ())
+        self._settle(place)
+        self._allocate_if_settled()
+
+    def _rebind(self, place: Place, state: list[Array]) -> None:
+        self._store = Store(place, *self._signature(), state)
+
+    def _signature(self) -> tuple[Form, trees.Structure]:
+        assert self._store
+        return self._store.form, self._store.structure
+
     # Copies
 
     def _arrays(self) -> Sequence[Array]:
@@ -230,7 +244,6 @@ class PriorityQueue(Container):
             if len(trees.leaf_names(settings["structure"], "values")) != len(settings["leaves"]):
                 raise ValueError("the values' structure and their leaves disagree")
         if place is not None:
-            queue._library = place.library
             queue._settle(place)
         batch = _saved_batch(queue, contents) if contents else None
         queue._allocate_if_settled()
