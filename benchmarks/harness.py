@@ -92,7 +92,10 @@ def copies_past_l2(nbytes: int) -> int:
 def copy_time(nbytes: int, copies: int = 1) -> float:
     """The GPU time of a copy that reads and writes `nbytes` in all."""
     pairs = torch.randint(99, (copies, 2, math.ceil(nbytes / 32) * 4), dtype=torch.int32, device="cuda")
-    return gpu_time([functools.partial(target.copy_, source) for source, target in pairs])
+    # In a graph, some large copies go to the copy engine, which is slower than a kernel.
+    copies = [functools.partial(target.copy_, source) for source, target in pairs]
+    kernels = [functools.partial(torch.bitwise_not, source, out=target) for source, target in pairs]
+    return min(gpu_time(copies), gpu_time(kernels))
 
 
 @functools.cache

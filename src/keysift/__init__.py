@@ -1,31 +1,49 @@
 """Hash maps, merges, priority queues, top-k and sampling for PyTorch, NumPy and JAX, on GPU and CPU."""
 
-import importlib
-from typing import Any
+import importlib as _importlib
+from types import ModuleType as _ModuleType
 
 from keysift.errors import FormatError, FrozenError
+from keysift.hashing import Found, HashMap, Indexer, unique
+from keysift.merging import Merged, merge, merge_by_key
+from keysift.queueing import Popped, PriorityQueue
+from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
+from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save
 from keysift.storage.pickles import allow_in_torch_load as _allow_in_torch_load
 
 __version__ = "0.1.0"
-__all__ = ["FormatError", "FrozenError", "load", "save"]
+__all__ = [
+    "FormatError",
+    "Found",
+    "FrozenError",
+    "HashMap",
+    "Indexer",
+    "Merged",
+    "Popped",
+    "PriorityQueue",
+    "TopK",
+    "filter_logits",
+    "filter_probs",
+    "group_topk",
+    "group_topk_mask",
+    "load",
+    "merge",
+    "merge_by_key",
+    "sample",
+    "sample_logits",
+    "save",
+    "segment_topk",
+    "segment_topk_mask",
+    "topk",
+    "unique",
+]
 
 _allow_in_torch_load()
 
-_FAMILIES = {
-    "hashing": "HashMap Indexer unique Found",
-    "merging": "merge merge_by_key Merged",
-    "queueing": "PriorityQueue Popped",
-    "selection": "segment_topk segment_topk_mask group_topk group_topk_mask topk TopK",
-    "sampling": "sample sample_logits filter_probs filter_logits",
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("nn", "jax"):
-        return importlib.import_module(f"keysift.{name}")
-    for family, names in _FAMILIES.items():
-        if name in names.split():
-            value = globals()[name] = getattr(importlib.import_module(f"keysift.{family}"), name)
-            return value
+def __getattr__(name: str) -> _ModuleType:
+    """These modules import their library, so they are loaded at first use."""
+    if name in ("jax", "nn"):
+        return _importlib.import_module(f"keysift.{name}")
     raise AttributeError(f"module 'keysift' has no attribute {name!r}")
