@@ -37,9 +37,6 @@ struct Leaf {
   i64 entry_bytes;
 };
 
-#ifndef WIDE_FLIGHT
-#define WIDE_FLIGHT 4
-#endif
 struct Leaves {
   i64 count;
   Leaf at[8];
@@ -49,7 +46,7 @@ struct Leaves {
 // windows of units, which are short enough that a multiplication finds the entry that a unit belongs to.
 template <class Unit, class Tiling>
 __device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& tile, const u16* sources) {
-  constexpr int THREADS = Tiling::THREADS, WINDOW = 4 * Tiling::SIZE, IN_FLIGHT = sizeof(Unit) > 8 ? WIDE_FLIGHT : 7;
+  constexpr int THREADS = Tiling::THREADS, WINDOW = 4 * Tiling::SIZE, IN_FLIGHT = sizeof(Unit) > 8 ? 4 : 7;
   const i64 units = u64(leaf.entry_bytes) / sizeof(Unit), total = tile.count * units;
   const u32 span = min(units, i64(WINDOW)), reciprocal = (1u << 31) / span + 1;
 #pragma unroll 1
@@ -78,11 +75,8 @@ __device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& 
 
 // The blocks along y each repeat a tile's merge and share its values, so that a few wide entries still fill the GPU.
 // `merged` may be null.
-#ifndef LEAF_THREADS
-#define LEAF_THREADS 1024
-#endif
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS, LEAF_THREADS / Tiling::THREADS)
+__global__ void __launch_bounds__(Tiling::THREADS, 1024 / Tiling::THREADS)
 merge_with_leaves(Inputs<Tiling> inputs, Splits splits, typename Tiling::Key* merged,
                   const __grid_constant__ Leaves leaves) {
   __shared__ __align__(16) typename Tiling::Key keys[Tile<Tiling>::ROOM];

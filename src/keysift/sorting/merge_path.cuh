@@ -29,11 +29,12 @@ __device__ __forceinline__ int short_merge_path(const Item* a, int a_count, cons
   constexpr int SIZE = sizeof(Item);
   const int low = max(diagonal - b_count, 0), range = (min(diagonal, a_count) - low) * SIZE;
   const char *x = reinterpret_cast<const char*>(a + low), *y = reinterpret_cast<const char*>(b + diagonal - low);
+  const auto at = [](const char* address) { return *reinterpret_cast<const Item*>(address); };
   int room = range;
 #pragma unroll
   for (int left = MOST; left > 0; left /= 2) {
     const int step = (left + 1) / 2 * SIZE;
-    if (step <= room && !less(*reinterpret_cast<const Item*>(y - step), *reinterpret_cast<const Item*>(x + step - SIZE))) {
+    if (step <= room && !less(at(y - step), at(x + step - SIZE))) {
       x += step;
       y -= step;
       room -= step;
@@ -94,16 +95,11 @@ template <class Item> class MergeCursor {
     const Item item = from_b ? b_item : a_item;
     const int position = from_b ? b : a;
     source = u32(position) / SIZE;
-#ifdef TWO_LOADS
-    if (from_b) b_item = at(b += SIZE);
-    if (!from_b) a_item = at(a += SIZE);
-#else
     const Item following = at(position + SIZE);
     a = from_b ? a : position + SIZE;
     b = from_b ? position + SIZE : b;
     a_item = from_b ? a_item : following;
     b_item = from_b ? following : b_item;
-#endif
     return item;
   }
 
