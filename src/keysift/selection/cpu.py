@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 
 from keysift.runtime import pool
 from keysift.runtime.dtypes import BFLOAT16, INT64
-from keysift.runtime.operation import Buffer
-from keysift.runtime.order import order_of
+from keysift.runtime.operation import Buffer, ceil_div
+from keysift.runtime.order import Order, order_of
 from keysift.selection import cpu_kernels
 from keysift.selection.operations import Options, padding_bits
 
 _GRAIN = 100_000
+_SHORT_ROW, _WINDOW = 256, 1024
 _NONE = np.empty(0, np.int64)
 
 
@@ -74,18 +76,45 @@ def _select(
     k, largest = options[:2]
     edges, heads = table.shape
     if indices is None:
-        k, mask, values, positions = min(k, edges), out.bits, np.empty(0, table.dtype), _NONE
+        width, mask, values, positions = 0, out.bits, np.empty(0, table.dtype), _NONE
         mask[:] = 0
     else:
-        mask, values = np.empty(0, np.uint8), out.bits
+        width, mask, values = k, np.empty(0, np.uint8), out.bits
         positions = indices.numbers if indices.dtype is INT64 else np.empty(indices.size, np.int64)
-    each_k = _NONE if row_k is None else _counts(row_k, edges)
-    padding = table.dtype.type(padding_bits(scores.dtype, largest))
-    parts = pool.parts_for(edges + values.size // heads, _GRAIN)
+    # -1: no row is short. That leaves one kernel to compile where the other would have little to do.
+    short_row = _SHORT_ROW if table.itemsize <= 4 and k <= 4 else -1
+    rows = bounds, min(k, edges), _NONE if row_k is None else _counts(row_k, edges), short_row
+    order, padding = order_of(scores.dtype, largest), table.dtype.type(padding_bits(scores.dtype, largest))
+    cuts = _share_out(bounds, pool.parts_for(edges + values.size // heads, _GRAIN))
     for head in range(heads):
-        pool.run(
-            cpu_kernels.select, parts, bounds, np.ascontiguousarray(table[:, head]), order_of(scores.dtype, largest),
-            k, each_k, origin, from_row_start, head, heads, padding, values, positions, mask,
-        )  # fmt: skip
+        results = values, positions, mask, origin, from_row_start, width, head, heads, padding
+        pool.run(_select_part, len(cuts) - 1, cuts, rows, np.ascontiguousarray(table[:, head]), order, results)
     if indices is not None and indices.dtype is not INT64:
         indices.numbers[:] = positions
+
+
+def _share_out(bounds: NDArray[np.int64], parts: int) -> list[int]:
+    """The rows at which parts begin and end. None has much more than its share of the rows, or of the edges."""
+    rows = bounds.size - 1
+    if parts == 1:
+        return [0, rows]
+    first, edges = int(bounds[0]), int(bounds[-1]) - int(bounds[0])
+    by_edges = bounds[:-1].searchsorted([first + edges * part // parts for part in range(parts)]).tolist()
+    cuts = {rows, *by_edges}
+    for start, stop in itertools.pairwise([0, *sorted(cuts)]):
+        cuts.update(range(start, stop, ceil_div(2 * rows, parts)))
+    return sorted(cuts)
+
+
+def _select_part(
+    part: int, parts: int, cuts: list[int], rows: Any, scores: NDArray[Any], order: Order, out: Any
+) -> None:
+    first, last, room = cuts[part], cuts[part + 1], _WINDOW
+    if rows[-1] >= 0 and not cpu_kernels.select_short(
+        first, last, rows, scores, order, out, np.empty(_WINDOW), np.empty(4, np.uint64)
+    ):
+        return
+    while first < last:
+        scratch = tuple(np.empty(room, dtype) for dtype in (scores.dtype, np.uint64) * 2)
+        first, needed = cpu_kernels.select_others(first, last, rows, scores, order, out, scratch)
+        room = max(needed, 2 * room)

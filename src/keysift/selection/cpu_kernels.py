@@ -10,34 +10,84 @@ from typing import Any
 
 import numpy as np
 
+from keysift.runtime.intrinsics import bit_cast
 from keysift.runtime.jit import helper, kernel
 from keysift.runtime.order import ordered
 
 _u: Any = np.uint64
-_REGISTER_ROW = 255  # The longest row whose four best are kept in registers.
+_TWO_TO_THE_52 = _u(0x433 << 52)
 _COUNTED = 32  # The most keys that are sorted by counting.
 _SHORTEST_RUN = 32
 
 
 @helper
-def _best_four(scores: Any, begin: int, length: int, order: Any, places: Any) -> None:
-    """For keys of up to 32 bits, each of which fits in one word with its position."""
-    first = second = third = fourth = ~_u(0)
-    for i in range(_u(length)):
-        entry = _u(ordered(scores[_u(begin) + i], order)) << _u(8) | i
-        fourth = min(fourth, max(third, entry))
-        third = min(third, max(second, entry))
-        second = min(second, max(first, entry))
-        first = min(first, entry)
-    places[0], places[1], places[2], places[3] = first & _u(255), second & _u(255), third & _u(255), fourth & _u(255)
+def _row(rows: Any, row: int, edges: int) -> Any:
+    """A row's start, its length, how many winners it has, and whether `select_short` does it."""
+    bounds, k, row_k, short_row = rows
+    begin = min(max(bounds[row], 0), edges)
+    length = min(max(bounds[row + 1], begin), edges) - begin
+    wanted = min(max(row_k[row] if row_k.size else k, 0), length)
+    return _u(begin), _u(length), _u(wanted), wanted <= 4 and length <= short_row
 
 
 @helper
-def _keep_best(keys: Any, places: Any, count: int, k: int, spare: Any) -> Any:
+def _write(out: Any, row: int, scores: Any, begin: Any, places: Any, wanted: Any) -> None:
+    """`origin` is empty where scores are in the caller's order, and so are the outputs that are not wanted."""
+    values, indices, mask, origin, from_row_start, width, head, heads, padding = out
+    slot = _u(row * width * heads + head)
+    for rank in range(wanted):
+        position = begin + _u(places[rank])
+        edge = _u(origin[position]) if origin.size else _u(places[rank]) if from_row_start else position
+        if width:
+            values[slot], indices[slot] = scores[position], edge
+        else:
+            mask[edge * _u(heads) + _u(head)] = 1
+        slot += _u(heads)
+    for _ in range(wanted, _u(width)):
+        values[slot], indices[slot] = padding, -1
+        slot += _u(heads)
+
+
+@kernel
+def select_short(first: int, last: int, rows: Any, scores: Any, order: Any, out: Any, window: Any, places: Any) -> bool:
+    """Do the short rows with up to four winners, and tell whether there are others. Keys have up to 32 bits.
+
+    A key and its position in the window make one float64 from 2^52 up: only floats have a minimum without a branch.
+    """
+    start = stop = _u(0)
+    others = False
+    for row in range(first, last):
+        begin, length, wanted, is_short = _row(rows, row, scores.size)
+        if not is_short:
+            others = True
+            continue
+        if begin < start or begin + length > stop:
+            start, stop = begin, _u(min(np.int64(begin) + window.size, scores.size))
+            for i in range(stop - start):
+                entry = _TWO_TO_THE_52 | _u(ordered(scores[start + i], order)) << _u(16) | i
+                window[i] = bit_cast(entry, np.float64)
+        a = b = c = d = np.inf
+        for i in range(begin - start, begin - start + length):
+            new = window[i]
+            d, c, b, a = _median(c, new, d), _median(b, new, c), _median(a, new, b), a if a < new else new
+        for rank, best in enumerate((a, b, c, d)):
+            places[rank] = (bit_cast(best, np.uint64) & _u(0xFFFF)) + start - begin
+        _write(out, row, scores, begin, places, wanted)
+    return others
+
+
+@helper
+def _median(low: float, new: float, high: float) -> float:
+    new = low if low > new else new
+    return high if high < new else new
+
+
+@helper
+def _keep_best(keys: Any, places: Any, count: Any, k: Any, spare: Any) -> Any:
     """Move the `k` best to the front, in the order that they had, and return the worst of them. A quickselect."""
-    for i in range(_u(count)):
+    for i in range(count):
         spare[i] = keys[i]
-    left, ties, random = _u(count), k, _u(count)
+    left, ties, random = count, np.int64(k), count
     while True:
         random = random * _u(6364136223846793005) + _u(1442695040888963407)
         pivot = spare[(random >> _u(20)) % left]
@@ -45,20 +95,19 @@ def _keep_best(keys: Any, places: Any, count: int, k: int, spare: Any) -> Any:
         for i in range(left):
             below += spare[i] < pivot
             through += spare[i] <= pivot
-        if ties > through:
+        goes_up = ties > through
+        if goes_up:
             ties -= through
         elif ties > below:
             ties -= below
             break
-        else:
-            through = -1
         kept = _u(0)
         for i in range(left):
             key = spare[kept] = spare[i]
-            kept += _u((key != pivot) & ((key < pivot) == (through < 0)))
+            kept += _u((key != pivot) & ((key > pivot) == goes_up))
         left = kept
     kept = _u(0)
-    for i in range(_u(count)):
+    for i in range(count):
         key = keys[kept] = keys[i]
         places[kept] = places[i]
         ties -= key == pivot
@@ -67,9 +116,8 @@ def _keep_best(keys: Any, places: Any, count: int, k: int, spare: Any) -> Any:
 
 
 @helper
-def _sort(keys: Any, places: Any, count: int, spare_keys: Any, spare_places: Any) -> None:
+def _sort(keys: Any, places: Any, size: Any, spare_keys: Any, spare_places: Any) -> None:
     """Put `places` in the stable order of `keys`: short runs by counting, and those by merging."""
-    one, size = _u(1), _u(count)
     for start in range(_u(0), size, _u(_COUNTED)):
         stop = min(start + _u(_COUNTED), size)
         for i in range(start, stop):
@@ -87,7 +135,7 @@ def _sort(keys: Any, places: Any, count: int, spare_keys: Any, spare_places: Any
             a, middle, stop = start, min(start + width, size), min(start + width + width, size)
             b = middle
             for i in range(start, stop):
-                from_b = (b < stop) & ((a >= middle) | (keys[min(b, stop - one)] < keys[a]))
+                from_b = (b < stop) & ((a >= middle) | (keys[min(b, stop - _u(1))] < keys[a]))
                 source = b if from_b else a
                 spare_keys[i], spare_places[i] = keys[source], places[source]
                 a, b = a + _u(not from_b), b + _u(from_b)
@@ -95,91 +143,58 @@ def _sort(keys: Any, places: Any, count: int, spare_keys: Any, spare_places: Any
 
 
 @helper
-def _shortlist(scores: Any, begin: int, length: int, order: Any, k: int, run: int, scratch: Any) -> Any:
-    """List the scores that may win, and count them. They lie in the `k` runs whose own best scores are best."""
-    keys, places, spare_keys, spare_places = scratch
-    runs = (length + run - 1) // run
-    for number in range(runs):
-        start = _u(begin + number * run)
-        best = ordered(scores[start], order)
-        for i in range(_u(min(run, length - number * run))):
-            best = min(best, ordered(scores[start + i], order))
-        keys[number], spare_places[number] = best, number * run
-    last = _keep_best(keys, spare_places, runs, k, spare_keys)
+def _summarize(scores: Any, begin: Any, length: Any, order: Any, run: Any, keys: Any, places: Any) -> Any:
+    """List the best key and the start of each run of scores, and count the runs."""
     count = _u(0)
-    for number in range(k):
-        for i in range(_u(spare_places[number]), _u(min(spare_places[number] + run, length))):
-            key = keys[count] = ordered(scores[_u(begin) + i], order)
-            places[count] = i
-            count += _u(key <= last)
-    return np.int64(count)
-
-
-@helper
-def _first_row(part: int, parts: int, bounds: Any, edges: int, row_cost: int) -> int:
-    """Shares out rows by their scores and results. It rises with `part` even if `bounds` are unsound."""
-    low, high = 0, int(bounds.size) - 1
-    origin = min(max(bounds[0], 0), edges)
-    target = (max(min(bounds[high], edges), origin) - origin + high * row_cost) * part // parts
-    while low < high:
-        middle = (low + high) // 2
-        if part == parts or (part > 0 and max(min(bounds[middle], edges), 0) - origin + middle * row_cost < target):
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    for start in range(_u(0), length, run):
+        best = ordered(scores[begin + start], order)
+        for i in range(start, min(start + run, length)):
+            key = ordered(scores[begin + i], order)
+            best = key if key < best else best
+        keys[count], places[count] = best, start
+        count += _u(1)
+    return count
 
 
 @kernel
-def select(
-    part: int, parts: int, bounds: Any, scores: Any, order: Any, k: int, row_k: Any, origin: Any, from_row_start: bool,
-    head: int, heads: int, padding: Any, values: Any, indices: Any, mask: Any,
-) -> None:  # fmt: skip
-    """One head's results for a share of the rows. `row_k`, `origin` and the unwanted outputs are empty."""
-    row_cost = 4 if mask.size else 4 + k
-    row = _first_row(part, parts, bounds, scores.size, row_cost)
-    last_row = _first_row(part + 1, parts, bounds, scores.size, row_cost)
-    room = 1024
-    while row < last_row:
-        keys, spare_keys = np.empty(room, scores.dtype), np.empty(room, scores.dtype)
-        places, spare_places = np.empty(room, np.int64), np.empty(room, np.int64)
-        while row < last_row:
-            begin = min(max(bounds[row], 0), scores.size)
-            length = min(max(bounds[row + 1], begin), scores.size) - begin
-            wanted = min(max(row_k[row] if row_k.size else k, 0), length)
-            if wanted <= 4 and length <= _REGISTER_ROW and scores.itemsize <= 4:
-                _best_four(scores, begin, length, order, places)
-            elif wanted:
-                run = 0
-                if length >= 2 * _SHORTEST_RUN * wanted:
-                    run = _SHORTEST_RUN * (1 + int(np.sqrt(length / wanted)) // _SHORTEST_RUN)
-                needed = max(length // run + 1, wanted * run) if run else length
-                if needed > room:
-                    room = max(needed, 2 * room)
-                    break
-                count = length
-                if run:
-                    scratch = keys, places, spare_keys, spare_places
-                    count = _shortlist(scores, begin, length, order, wanted, run, scratch)
-                else:
-                    for i in range(_u(length)):
-                        keys[i], places[i] = ordered(scores[_u(begin) + i], order), i
-                if count > max(wanted, _COUNTED // 2):
-                    _keep_best(keys, places, count, wanted, spare_keys)
-                    count = wanted
-                if count > wanted or not mask.size:
-                    _sort(keys, places, count, spare_keys, spare_places)
+def select_others(first: int, last: int, rows: Any, scores: Any, order: Any, out: Any, scratch: Any) -> Any:
+    """Do the rows that `select_short` leaves. Returns where it stopped, and the scratch that that row needs.
 
-            for rank in range(wanted if mask.size else k):
-                position = _u(begin + places[_u(rank)]) if rank < wanted else _u(0)
-                edge = origin[position] if origin.size else np.int64(position)
-                if mask.size:
-                    mask[_u(edge * heads + head)] = 1
-                else:
-                    slot = _u((row * k + rank) * heads + head)
-                    values[slot] = scores[position] if rank < wanted else padding
-                    indices[slot] = edge - begin * from_row_start if rank < wanted else -1
-            row += 1
+    A long row's k best scores lie in the k runs whose own best scores are best, so only those are read twice.
+    """
+    keys, places, spare_keys, spare_places = scratch
+    for row in range(first, last):
+        begin, length, wanted, is_short = _row(rows, row, scores.size)
+        if is_short:
+            continue
+        run = _u(_SHORTEST_RUN)
+        in_runs = _u(0) < _u(2) * run * wanted <= length
+        while in_runs and _u(2) * run * run * wanted < length:
+            run += run
+        needed = np.int64(length // run + run * wanted if in_runs else length)
+        if wanted and needed > keys.size:
+            return row, needed
+
+        count = _u(0)
+        if in_runs:
+            runs = _summarize(scores, begin, length, order, run, keys, spare_places)
+            worst = _keep_best(keys, spare_places, runs, wanted, spare_keys)
+            for number in range(wanted):
+                for i in range(spare_places[number], min(spare_places[number] + run, length)):
+                    key = keys[count] = ordered(scores[begin + i], order)
+                    places[count] = i
+                    count += _u(key <= worst)
+        elif wanted:
+            for i in range(length):
+                keys[i], places[i] = ordered(scores[begin + i], order), i
+            count = length
+        if count > wanted and count > _u(_COUNTED // 2):
+            _keep_best(keys, places, count, wanted, spare_keys)
+            count = wanted
+        if count > wanted or out[0].size:
+            _sort(keys, places, count, spare_keys, spare_places)
+        _write(out, row, scores, begin, places, wanted)
+    return last, 0
 
 
 @kernel
