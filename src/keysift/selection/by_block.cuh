@@ -36,11 +36,12 @@ __device__ __forceinline__ void select_by_team(Team& team, const Row<V>& row, co
   const bool sorts_here = !V::MASK && row.k <= RESULTS;
   const Position room = sorts_here ? min(row.k + row.k / 8 + 4, RESULTS) : row.k;
   const auto cut = find_cut(team, list, list.count, row.k, room, list.range);
+  Candidate<V>* const candidates = ONE_BLOCK ? space.candidates : spill.passing;
   collect(team, list, list.count, cut, [&](Position slot, Key key, Position i) {
     if constexpr (V::MASK) {
       row.mark(list.position(i));
     } else if (sorts_here) {
-      (ONE_BLOCK ? space.candidates : spill.passing)[slot] = {list.position(i), key};
+      candidates[slot] = Candidate<V>{list.position(i), key};
     } else {
       spill.keys[row.task * spill.width + slot] = key;
       spill.positions[row.task * spill.width + slot] = list.position(i);

@@ -1,64 +1,114 @@
-// Rows of at most 32 scores, which need no memory but registers.
+// Rows that are short, or have few results, and need no memory but registers.
 #pragma once
+#include "runtime/collective.cuh"
 #include "selection/rows.cuh"
 
 constexpr u32 SHORT_ROW = WARP;
+constexpr u32 LEADERS_ROW = 512;  // Past this, leaders cost a warp more than a summary does.
 
-// Each lane does its own row of at most K results, or has `mine` false. It keeps the best so far in order; a
-// newcomer passes only worse keys, so the earlier of equals stays ahead. The warp then writes its rows
-// together, which fills whole lines.
-template <int K, class V> __device__ __forceinline__ void select_by_lane(const Row<V>& row, bool mine) {
-  using Key = KeyOf<V>;
-  const u32 length = mine ? row.length : 0;
-  Key best[K];
-  u32 place[K];
-  const auto read = [&](u32 i) { return i < length ? row[i] : WORST<V>; };
-  const auto insert = [&](Key key, u32 i, int held) {
-    bool passes = true;
+// Keeps an address in registers, where the compiler would work it out anew for each guarded load.
+template <class T> __device__ __forceinline__ T* opaque(T* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(address));
+#endif
+  return address;
+}
+
+// The K best keys so far, in order, and their positions.
+template <class Key, int K> struct Leaders {
+  Key keys[K];
+  u32 places[K];
+
+  // `held` are there already. A newcomer passes only worse keys, so the earlier of equals stays ahead.
+  __device__ __forceinline__ void insert(Key key, u32 place, int held) {
 #pragma unroll
     for (int j = K - 1; j >= 0; --j) {
-      if (j > held) continue;
-      if (j < held) passes = key < best[j];
-      const bool passes_next = j > 0 && key < best[j > 0 ? j - 1 : 0];
-      if (passes) {
-        best[j] = passes_next ? best[j > 0 ? j - 1 : 0] : key;
-        place[j] = passes_next ? place[j > 0 ? j - 1 : 0] : i;
-      }
+      if (j > held || (j < held && key >= keys[j])) continue;
+      const int ahead = max(j - 1, 0);
+      const bool passes = j > 0 && key < keys[ahead];
+      keys[j] = passes ? keys[ahead] : key;
+      places[j] = passes ? places[ahead] : place;
     }
+  }
+};
+
+// One lane finds the K best among every STRIDE-th of the row's scores [start, length). Past those it sees the
+// worst possible score, which loses all ties and so takes the ranks that padding fills.
+template <int K, int STRIDE, class V>
+__device__ __forceinline__ Leaders<KeyOf<V>, K> find_leaders(const Row<V>& row, int start, int length) {
+  using Score = typename V::Score;
+  constexpr int BATCH = 4, FIRST_BATCH = STRIDE == 1 || K > BATCH ? 8 : BATCH;
+  const Score worst = row.job.flip ? Score(row.job.padding) : Score(~SIGN_BIT<typename V::Type>);
+  const Score* next = V::HEADS ? nullptr : opaque(row.address(start));
+  Leaders<KeyOf<V>, K> leaders;
+  Score batch[FIRST_BATCH];
+  const auto load = [&](int first, int count) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      batch[i] = STRIDE * i < length - first ? __ldg(V::HEADS ? row.address(first + STRIDE * i) : next + STRIDE * i) : worst;
+    }
+    if (!V::HEADS) next += STRIDE * count;
   };
 
-  constexpr int BATCH = 4, FIRST = 8;
-  Key batch[FIRST];
+  load(start, FIRST_BATCH);
 #pragma unroll
-  for (int i = 0; i < FIRST; ++i) batch[i] = read(i);
-#pragma unroll
-  for (int i = 0; i < FIRST; ++i) insert(batch[i], i, i < K ? i : K);
+  for (int i = 0; i < FIRST_BATCH; ++i) leaders.insert(row.key(batch[i]), start + STRIDE * i, min(i, K));
 #pragma unroll 1
-  for (u32 first = FIRST; first < length; first += BATCH) {
+  for (int done = STRIDE * FIRST_BATCH; done < length; done += STRIDE * BATCH) {
+    load(start + done, BATCH);
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) batch[i] = read(first + i);
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) insert(batch[i], first + i, K);
+    for (int i = 0; i < BATCH; ++i) leaders.insert(row.key(batch[i]), start + done + STRIDE * i, K);
   }
+  return leaders;
+}
 
+// A warp does one row. Each result is the best of the lanes' first leaders, and its lane then moves up its next.
+template <int K, class V> __device__ __forceinline__ void merge_leaders(const Row<V>& row) {
+  auto leaders = find_leaders<K, WARP>(row, lane_index(), row.length);
+  u32 mine = 0;
+#pragma unroll
+  for (int rank = 0; rank < K; ++rank) {
+    const bool is_best = leaders.keys[0] == warp_reduce(leaders.keys[0], Min());
+    const u32 place = warp_reduce(is_best ? leaders.places[0] : ~0u, Min());
+    if (lane_index() == rank) mine = place;
+    if (leaders.places[0] != place) continue;
+#pragma unroll
+    for (int j = 0; j < K - 1 - rank; ++j) {
+      leaders.keys[j] = leaders.keys[j + 1];
+      leaders.places[j] = leaders.places[j + 1];
+    }
+  }
   if constexpr (V::MASK) {
+    if (lane_index() < row.k) row.mark(mine);
+  } else {
+    if (lane_index() < K) row.write(lane_index(), mine);
+  }
+}
+
+// Writes the results of the lanes' rows, which are neighbours, by way of shared memory so as to fill whole lines.
+template <int WARPS, int K, class V> __device__ __forceinline__ void write_lanes(const Row<V>& row, const u32 (&places)[K]) {
+  using Position = PositionOf<V>;
+  if constexpr (V::HEADS) {
 #pragma unroll
     for (int j = 0; j < K; ++j) {
-      if (mine && j < row.k) row.mark(place[j]);
+      if (row.task < Position(row.job.tasks)) row.write(j, places[j]);
     }
   } else {
-    Conditional<K <= 4, u32, u64> places = 0;
+    __shared__ __align__(16) typename V::Score values[WARPS][WARP * K];
+    __shared__ __align__(16) typename Row<V>::Index indices[WARPS][WARP * K];
+    typename V::Score mine[K];
 #pragma unroll
-    for (int j = 0; j < K; ++j) places |= decltype(places)(place[j]) << (8 * j);
-    const u32 k = row.job.k, reciprocal = ceil_div(1u << 16, k), done = __ballot_sync(ALL_LANES, mine);
+    for (int j = 0; j < K; ++j) mine[j] = row.value(places[j]);
+#pragma unroll
+    for (int j = 0; j < K; ++j) indices[warp_index()][K * lane_index() + j] = row.index(places[j]);
+#pragma unroll
+    for (int j = 0; j < K; ++j) values[warp_index()][K * lane_index() + j] = mine[j];
+    __syncwarp();
+    const Position first = (row.task - lane_index()) * K;
 #pragma unroll
     for (int j = 0; j < K; ++j) {
-      if (j >= k) break;
-      const u32 result = WARP * j + lane_index(), lane = result * reciprocal >> 16, rank = result - lane * k;
-      const Row<V> other = {row.job, row.task - lane_index() + lane, __shfl_sync(ALL_LANES, row.begin, lane),
-                            __shfl_sync(ALL_LANES, length, lane), 0};
-      const u32 i = __shfl_sync(ALL_LANES, places, lane) >> (8 * rank) & 0xff;
-      if (done >> lane & 1) other.write(rank, i);
+      const u32 i = WARP * j + lane_index();
+      if (first + i < Position(row.job.tasks) * K) row.store(row.job, first + i, values[warp_index()][i], indices[warp_index()][i]);
     }
   }
 }
@@ -78,7 +128,7 @@ template <class V> __device__ __forceinline__ void rank_by_warp(const Row<V>& ro
   if constexpr (V::MASK) {
     if (rank < row.k) row.mark(lane);
   } else {
-    if (rank < row.job.k) row.write(rank, lane);
+    if (rank < PositionOf<V>(row.job.width)) row.write(rank, lane);
     row.pad(WARP + lane, WARP);
   }
 }

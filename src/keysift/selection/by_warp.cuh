@@ -21,15 +21,19 @@ template <class V, int STAGE> struct WarpSpace {
 template <int STAGE, class V> __device__ __forceinline__ bool fits_warp(const Row<V>& row) {
   if (V::MASK ? row.k == 0 : row.k > WARP_RESULTS) return V::MASK;
   if (row.length <= STAGE) return true;
-  if (row.length > PIECE && row.job.row_ptr) return false;
+  if (row.length > PIECE && V::ROWS != EQUAL) return false;
   return gains_from_summary(row) && run_count(row) <= STAGE && row.k <= STAGE >> run_shift(row);
 }
 
-template <class V, int STAGE> __device__ __forceinline__ void select_by_warp(const Row<V>& row, WarpSpace<V, STAGE>& space) {
+// K is as for `short_rows`.
+template <int K, class V, int STAGE> __device__ __forceinline__ void select_by_warp(const Row<V>& row, WarpSpace<V, STAGE>& space) {
   using Key = KeyOf<V>;
   using Position = PositionOf<V>;
   if (V::MASK && row.k == 0) return;
-  if (row.length <= SHORT_ROW) return rank_by_warp(row);
+  if constexpr (K > 0) {
+    if (row.length <= LEADERS_ROW && (!V::MASK || row.k <= K)) return merge_leaders<K>(row);
+  }
+  if ((K == 0 || V::MASK) && row.length <= SHORT_ROW) return rank_by_warp(row);
 
   LocalTeam<V, WARP> team = {space.histogram};
   Shortlist<V, u16> list(row);

@@ -15,6 +15,7 @@ from keysift.sorting.cuda import plan_sort
 _SHORT_ROW = 32
 _PIECE, _PIECE_KEYS, _PIECE_RUNS = 4096, 512, 320
 _WARP_RESULTS = 128
+_LONGEST_RUN_SHIFT = 9
 _WARP_KERNEL_THREADS, _SHORT_KERNEL_THREADS, _GRID_THREADS = 128, 256, 1024
 _GRID_OVERHEAD = 32768
 _COUNTER_BYTES = 48
@@ -31,10 +32,13 @@ class Shape(NamedTuple):
     rows: int
     edges: int
     heads: int
+    width: int
+    """A row's results with their padding; 0 for a mask."""
     dtype: DType
     row_ptr: DType | None
     """`None` for rows of equal length."""
     row_k: DType | None
+    grouped: bool = False
 
     @property
     def tasks(self) -> int:
@@ -46,7 +50,7 @@ class Shape(NamedTuple):
 
     @property
     def position_bytes(self) -> int:
-        return 8 if max(self.edges, self.rows + 1) * self.heads >= WIDE else 4
+        return 8 if max(self.edges, (self.rows + 1) * max(self.width, 1)) * self.heads >= WIDE else 4
 
     @property
     def key_bytes(self) -> int:
@@ -54,26 +58,34 @@ class Shape(NamedTuple):
 
 
 def plan_rows(gpu: Gpu, options: Options, row_ptr: Spec | None, scores: Spec, row_k: Spec | None) -> Plan:
+    width = options[0] if options[2] else 0
     if row_ptr is None:
-        shape = Shape(math.prod(scores.shape[:-1]), scores.size, 1, scores.dtype, None, None)
+        shape = Shape(math.prod(scores.shape[:-1]), scores.size, 1, width, scores.dtype, None, None)
     else:
         heads, k_dtype = math.prod(scores.shape[1:]), row_k.dtype if row_k else None
-        shape = Shape(row_ptr.size - 1, scores.shape[0], heads, scores.dtype, row_ptr.dtype, k_dtype)
+        shape = Shape(row_ptr.size - 1, scores.shape[0], heads, width, scores.dtype, row_ptr.dtype, k_dtype)
     return plan_selection(gpu, options, shape)
 
 
 def plan_selection(gpu: Gpu, options: Options, shape: Shape) -> Plan:
     """Its launch is `launch(stream, workspace, row_ptr, scores, row_k, out, indices, origin=0)`."""
     k, largest, index_dtype, _ = options
-    planner = _Planner(gpu, shape, shape.longest if shape.row_k else min(k, shape.longest), index_dtype is None)
+    planner = _Planner(gpu, shape, k, index_dtype)
     mask_bytes = shape.edges * shape.heads if planner.mask else 0
-    k = planner.k if planner.mask else k
-    run = planner.plan(k) if k and shape.tasks else lambda *arguments: None
+    run = planner.plan() if (shape.width or planner.k) and shape.tasks else lambda *arguments: None
     codes = [NUMBERS.index(dtype) if dtype else 0 for dtype in (shape.row_ptr, shape.row_k)]
+    padding = to_signed(padding_bits(shape.dtype, largest))
     constants = (
-        shape.tasks, shape.edges, shape.heads, shape.longest, k, *codes, index_dtype.size if index_dtype else 0,
-        -largest, to_signed(padding_bits(shape.dtype, largest)),
-    )  # fmt: skip
+        shape.tasks,
+        shape.edges,
+        shape.heads,
+        shape.longest,
+        planner.k,
+        shape.width,
+        *codes,
+        -largest,
+        padding,
+    )
 
     def launch(
         stream: int, workspace: int, row_ptr: int, scores: int, row_k: int, out: int, indices: int, origin: int = 0
@@ -90,14 +102,17 @@ _Run = Callable[[int, int, tuple[int, ...]], None]
 
 
 class _Planner:
-    def __init__(self, gpu: Gpu, shape: Shape, k: int, mask: bool) -> None:
-        self.gpu, self.shape, self.mask = gpu, shape, mask
-        self.k = k
+    def __init__(self, gpu: Gpu, shape: Shape, k: int, index_dtype: DType | None) -> None:
+        self.gpu, self.shape, self.mask = gpu, shape, index_dtype is None
+        self.k = shape.longest if shape.row_k else min(k, shape.longest)
         """The most winners that a row can have."""
         self.layout = Layout()
-        flags = shape.position_bytes == 8, mask, shape.heads > 1
-        self.variant = f"Variant<{shape.dtype.cuda}, {', '.join(str(flag).lower() for flag in flags)}>"
-        self.stage = 1040 if k > 64 and shape.key_bytes == 4 else 528
+        types = shape.dtype.cuda, f"u{8 * shape.position_bytes}", index_dtype.cuda if index_dtype else "bool"
+        rows = "GROUPED" if shape.grouped else "RAGGED" if shape.row_ptr else "EQUAL"
+        self.variant = f"Variant<{', '.join(types)}, {rows}, {str(shape.heads > 1).lower()}>"
+        most = shape.width or self.k
+        self.leaders = 8 if shape.row_k else most if most <= 8 else 0
+        self.stage = 1040 if self.k > 64 and shape.key_bytes == 4 else 528
         self.candidate_bytes = 2 * max(shape.key_bytes, shape.position_bytes)
 
     def load(self, name: str, *parameters: int) -> Kernel:
@@ -111,16 +126,15 @@ class _Planner:
         length = self.shape.longest
         if self.k > length // 16:
             return 0, length
-        shift = min(max((length.bit_length() - self.k.bit_length()) // 2, 3), 10)
+        shift = min(max((length.bit_length() - self.k.bit_length()) // 2, 3), _LONGEST_RUN_SHIFT)
         return ((length + 6) >> shift) + 1, self.k << shift
 
-    def plan(self, width: int) -> _Run:
-        """`width` counts a row's results with their padding."""
+    def plan(self) -> _Run:
         shape = self.shape
         if shape.row_ptr:
             few = shape.tasks <= FEW_TASKS and shape.edges <= min(FEW_EDGES, max(_PIECE, 512 * shape.rows))
             return self.few_rows() if few and self.block_can_finish(_WARP_KERNEL_THREADS) else self.all_rows()
-        if shape.longest <= _SHORT_ROW and width <= 64 and shape.tasks > FEW_TASKS:
+        if shape.longest <= _SHORT_ROW and shape.width <= 64 and shape.tasks > FEW_TASKS:
             short_rows = self.short_rows()
             return lambda stream, workspace, job: short_rows(stream, *job, *[0] * 9)
         # A warp to each long row is best only if that fills the GPU.
@@ -130,13 +144,12 @@ class _Planner:
 
     def few_rows(self) -> _Run:
         grid = ceil_div(32 * self.shape.tasks, _WARP_KERNEL_THREADS)
-        few_rows = self.load("few_rows", self.stage).configure(grid, _WARP_KERNEL_THREADS)
+        few_rows = self.load("few_rows", self.stage, self.leaders).configure(grid, _WARP_KERNEL_THREADS)
         return lambda stream, workspace, job: few_rows(stream, *job)
 
     def short_rows(self) -> Callable[..., None]:
-        registers = 8 if self.shape.row_k else 0 if self.k > 8 else 1 << max(self.k - 1, 0).bit_length()
         grid = ceil_div(self.shape.tasks, _SHORT_KERNEL_THREADS)
-        return self.load("short_rows", self.stage, registers).configure(grid, _SHORT_KERNEL_THREADS)
+        return self.load("short_rows", self.stage, self.leaders).configure(grid, _SHORT_KERNEL_THREADS)
 
     def resident(self, kernel: Kernel, threads: int, blocks: int, overlap: bool) -> Callable[..., None]:
         """A launch of the blocks that the GPU holds at once, if there may be work for so many."""
@@ -161,9 +174,9 @@ class _Planner:
             pieces * _PIECE_KEYS * shape.key_bytes, pieces * _PIECE_RUNS * 4,
         )  # fmt: skip
         offsets = [layout.add(size) for size in sizes]
-        width = 0 if self.block_can_finish(_GRID_THREADS) else self.k
+        spilled = 0 if self.block_can_finish(_GRID_THREADS) else self.k
         sizes_of_spill = (
-            shape.tasks * width * shape.key_bytes, shape.tasks * width * position, shape.tasks * 8 * bool(width),
+            shape.tasks * spilled * shape.key_bytes, shape.tasks * spilled * position, shape.tasks * 8 * bool(spilled),
             5 * _GRID_THREADS * self.candidate_bytes * has_grid,
         )  # fmt: skip
         keys, positions, counts, passing = (layout.add(size) for size in sizes_of_spill)
@@ -173,22 +186,24 @@ class _Planner:
             short_rows = self.short_rows()
         if ragged or pieces:
             blocks = ceil_div(32 * (pieces + listed), _WARP_KERNEL_THREADS)
-            middle_rows = self.resident(self.load("middle_rows", self.stage), _WARP_KERNEL_THREADS, blocks, ragged)
+            middle_rows = self.resident(
+                self.load("middle_rows", self.stage, self.leaders), _WARP_KERNEL_THREADS, blocks, ragged
+            )
         if ragged or not has_grid:
             threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS
             long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, middle_rows is not None)
         if has_grid:
             giant_rows = self.load("giant_rows").configure(gpu.multiprocessors, _GRID_THREADS, cooperative=True)
             meeting = layout.add(3 * 4 * _GRID_THREADS * position + 2 * gpu.multiprocessors * 16)
-        if width:
-            sort = plan_sort(gpu, shape.tasks, width, shape.key_bytes, position)
+        if spilled:
+            sort = plan_sort(gpu, shape.tasks, spilled, shape.key_bytes, position)
             sort_space = layout.add(sort.workspace)
-            spilled_rows = self.load("spilled_rows").configure(ceil_div(shape.tasks * width, 256), 256)
+            spilled_rows = self.load("spilled_rows").configure(ceil_div(shape.tasks * spilled, 256), 256)
 
         def run(stream: int, workspace: int, job: tuple[int, ...]) -> None:
             lists = (*[workspace + offset for offset in offsets], pieces, row_pieces, has_grid)
-            spill = (workspace + keys, workspace + positions, workspace + counts, width, workspace + passing)
-            if width:
+            spill = (workspace + keys, workspace + positions, workspace + counts, spilled, workspace + passing)
+            if spilled:
                 gpu.fill(stream, workspace + counts, 0, 8 * shape.tasks)
             if ragged or has_grid:
                 gpu.fill(stream, lists[0], 0, _COUNTER_BYTES)
@@ -200,7 +215,7 @@ class _Planner:
                 long_rows(stream, *job, *lists, *spill)
             if giant_rows:
                 giant_rows(stream, *job, *lists, *spill, workspace + meeting)
-            if width:
+            if spilled:
                 sort.launch(stream, workspace + sort_space, *spill[:2], *spill[:3])
                 spilled_rows(stream, *job, *spill)
 

@@ -15,7 +15,8 @@ _THREADS, _TILE, _DIGIT_BITS = 256, 4096, 8
 
 def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: Spec | None) -> Plan:
     count, edges, heads = options[3], groups.size, math.prod(scores.shape[1:])
-    shape = Shape(count, edges, heads, scores.dtype, None, row_k.dtype if row_k else None)
+    width = options[0] if options[2] else 0
+    shape = Shape(count, edges, heads, width, scores.dtype, None, row_k.dtype if row_k else None, grouped=True)
     position_bytes = shape.position_bytes
     selection = plan_selection(gpu, options, shape._replace(row_ptr=SIGNED[position_bytes]))
 

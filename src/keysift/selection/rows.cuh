@@ -3,15 +3,20 @@
 #include "runtime/half.cuh"
 #include "runtime/order.cuh"
 
-// What the kernels are specialised on. WIDE: 2^31 scores or tasks, or more. MASK: mark the winners instead of
-// listing them. HEADS: more than one, so that a task's scores are not adjacent.
-template <class T, bool WIDE, bool MASK_, bool HEADS_>
+// EQUAL rows have no `row_ptr`. GROUPED rows were made from unsorted groups, and have an `origin`.
+enum Rows { EQUAL, RAGGED, GROUPED };
+
+// What the kernels are specialised on. A `Position` counts scores, tasks and results with a bit to spare. With
+// `bool` for `Index`, winners are marked in a mask. With several HEADS, a task's scores are not adjacent.
+template <class T, class Position_, class Index_, Rows ROWS_, bool HEADS_>
 struct Variant {
   using Type = T;
   using Score = Bits<T>;
   using Key = Conditional<sizeof(T) == 8, u64, u32>;  // The less, the better.
-  using Position = Conditional<WIDE, u64, u32>;
-  static constexpr bool MASK = MASK_, HEADS = HEADS_;
+  using Position = Position_;
+  using Index = Index_;
+  static constexpr Rows ROWS = ROWS_;
+  static constexpr bool MASK = is_same<Index, bool>, HEADS = HEADS_;
 };
 
 template <class V> using KeyOf = typename V::Key;
@@ -19,29 +24,44 @@ template <class V> using PositionOf = typename V::Position;
 template <class V> constexpr KeyOf<V> WORST = ~KeyOf<V>(0);
 
 struct Job {
-  const void* row_ptr;  // Null where all rows have `length` scores.
-  const void* scores;   // Row after row; but with `origin` and several heads, in the caller's order.
+  const void* row_ptr;
+  const void* scores;   // Row after row; but for groups with several heads, in the caller's order.
   const void* row_k;    // Null where all rows keep `k`.
-  const void* origin;   // For rows made by grouping: the caller's position of each score.
+  const void* origin;   // The caller's position of each score.
   void* values;         // Or the mask, which starts as all false.
   void* indices;
-  i64 tasks, edges, heads, length, k;
-  i64 row_ptr_type, row_k_type, index_bytes;
+  i64 tasks, edges, heads;
+  i64 length;  // Of equal rows.
+  i64 k;      // At most the longest row's length.
+  i64 width;  // A row's results with their padding.
+  i64 row_ptr_type, row_k_type;
   u64 flip;     // All ones for the largest scores.
   u64 padding;  // The bits of the value that fills short rows.
 };
 
-// Element `i` as a number from 0 to `limit`. `type` is a place in `dtypes.NUMBERS`.
-__device__ __forceinline__ u64 read_count(const void* array, i64 type, u64 i, u64 limit) {
-  const auto at = [&](auto like) { return static_cast<const decltype(like)*>(array)[i]; };
-  const auto whole = [&](f64 number) { return number > 0 ? i64(number < f64(limit) ? number : f64(limit)) : 0; };
-  i64 number;
-  if (type == 6) number = at(i64());
-  else if (type == 4) number = at(i32());
-  else if (type == 7) number = min(at(u64()), limit);
-  else if (type < 6) number = type == 0 ? at(i8()) : type == 1 ? at(u8()) : type == 2 ? at(i16()) : type == 3 ? at(u16()) : i64(at(u32()));
-  else number = whole(type == 8 ? to_f32(at(f16())) : type == 9 ? to_f32(at(bf16())) : type == 10 ? at(f32()) : at(f64()));
-  return number < 0 ? 0 : min(u64(number), limit);
+// Calls use(array) with the array's own type, given as a place in `dtypes.NUMBERS`.
+template <class Use> __device__ __forceinline__ void with_type(const void* array, int type, Use use) {
+  if (type == 6) return use(static_cast<const i64*>(array));
+  if (type == 4) return use(static_cast<const i32*>(array));
+  switch (type) {
+    case 0: return use(static_cast<const i8*>(array));
+    case 1: return use(static_cast<const u8*>(array));
+    case 2: return use(static_cast<const i16*>(array));
+    case 3: return use(static_cast<const u16*>(array));
+    case 5: return use(static_cast<const u32*>(array));
+    case 7: return use(static_cast<const u64*>(array));
+    case 8: return use(static_cast<const f16*>(array));
+    case 9: return use(static_cast<const bf16*>(array));
+    case 10: return use(static_cast<const f32*>(array));
+    default: return use(static_cast<const f64*>(array));
+  }
+}
+
+// Any number as a count from 0 to `limit`.
+template <class T, class Position> __device__ __forceinline__ Position clamp_count(T number, Position limit) {
+  if constexpr (is_same<T, f16> || is_same<T, bf16>) return clamp_count(to_f32(number), limit);
+  else if constexpr (is_float<T>) return number > 0 ? Position(number < f64(limit) ? f64(number) : f64(limit)) : 0;
+  else return number > 0 ? Position(min(u64(number), u64(limit))) : 0;
 }
 
 template <class T> __device__ __forceinline__ int bit_length(T value) {
@@ -54,6 +74,7 @@ struct Row {
   using Score = typename V::Score;
   using Key = KeyOf<V>;
   using Position = PositionOf<V>;
+  using Index = Conditional<sizeof(Position) == 8, i64, i32>;
 
   const Job& job;
   Position task, begin, length;
@@ -61,16 +82,26 @@ struct Row {
 
   // Whatever `row_ptr` holds, the row lies inside `scores`. A task past the last is an empty row.
   __device__ __forceinline__ static Row load(const Job& job, Position task) {
-    if (task >= Position(job.tasks)) return {job, task, 0, 0, 0};
     const Position row = V::HEADS ? task / Position(job.heads) : task;
-    Position begin = row * Position(job.length), end = begin + Position(job.length);
-    if (job.row_ptr) {
-      begin = read_count(job.row_ptr, job.row_ptr_type, row, job.edges);
-      end = read_count(job.row_ptr, job.row_ptr_type, row + 1, job.edges);
+    Position begin = 0, end = 0, k = job.k;
+    if (task < Position(job.tasks)) {
+      const Position edges = job.edges;
+      const auto read = [&](auto* row_ptr) {
+        begin = clamp_count(row_ptr[row], edges);
+        end = clamp_count(row_ptr[row + 1], edges);
+      };
+      if constexpr (V::ROWS == RAGGED) {
+        with_type(job.row_ptr, job.row_ptr_type, read);
+      } else if constexpr (V::ROWS == GROUPED) {
+        read(static_cast<const Position*>(job.row_ptr));
+      } else {
+        begin = row * Position(job.length);
+        end = begin + Position(job.length);
+      }
+      if (V::MASK && job.row_k) with_type(job.row_k, job.row_k_type, [&](auto* row_k) { k = clamp_count(row_k[row], edges); });
     }
     const Position length = end > begin ? end - begin : 0;
-    const bool own_k = V::MASK && job.row_k;
-    return {job, task, begin, length, Position(own_k ? read_count(job.row_k, job.row_k_type, row, length) : min(u64(job.k), u64(length)))};
+    return {job, task, begin, length, min(k, length)};
   }
 
   __device__ __forceinline__ Row of_lane(int lane) const {
@@ -83,12 +114,12 @@ struct Row {
 
   // The caller's position of the row's score `i`.
   __device__ __forceinline__ Position edge(Position i) const {
-    return job.origin ? static_cast<const Position*>(job.origin)[begin + i] : begin + i;
+    return V::ROWS == GROUPED ? static_cast<const Position*>(job.origin)[begin + i] : begin + i;
   }
 
   __device__ __forceinline__ const Score* address(Position i) const {
     const Score* scores = static_cast<const Score*>(job.scores);
-    return V::HEADS ? scores + (edge(i) * heads() + head()) : scores + begin + i;
+    return V::HEADS ? scores + (edge(i) * heads() + head()) : scores + (begin + i);
   }
 
   __device__ __forceinline__ Score score(Position i) const { return __ldg(address(i)); }
@@ -117,19 +148,22 @@ struct Row {
     static_cast<u8*>(job.values)[edge(i) * heads() + head()] = 1;
   }
 
-  // Score `i` becomes the result of this rank. Past the row's end, padding does.
-  __device__ __forceinline__ void write(u64 rank, Position i) const {
-    const u64 slot = (u64(task / heads()) * job.k + rank) * heads() + head();
-    const bool real = i < length;
-    const i64 index = !real ? -1 : i64(job.row_ptr ? edge(i) : i);
-    static_cast<Score*>(job.values)[slot] = real ? score(i) : Score(job.padding);
-    if (job.index_bytes == 8) static_cast<i64*>(job.indices)[slot] = index;
-    else static_cast<i32*>(job.indices)[slot] = index;
+  // What the caller sees of score `i`. Past the row's end that is padding.
+  __device__ __forceinline__ Score value(Position i) const { return i < length ? score(i) : Score(job.padding); }
+  __device__ __forceinline__ Index index(Position i) const { return i >= length ? -1 : Index(V::ROWS == EQUAL ? i : edge(i)); }
+
+  __device__ __forceinline__ void write(Position rank, Position i) const {
+    store(job, (task / heads() * Position(job.width) + rank) * heads() + head(), value(i), index(i));
   }
 
-  __device__ __forceinline__ void pad(u64 first_rank, u32 step) const {
+  __device__ __forceinline__ static void store(const Job& job, Position slot, Score value, Index index) {
+    static_cast<Score*>(job.values)[slot] = value;
+    static_cast<typename V::Index*>(job.indices)[slot] = index;
+  }
+
+  __device__ __forceinline__ void pad(Position first_rank, u32 step) const {
 #pragma unroll 1
-    for (u64 rank = first_rank; rank < u64(job.k); rank += step) write(rank, length);
+    for (Position rank = first_rank; rank < Position(job.width); rank += step) write(rank, length);
   }
 };
 

@@ -10,7 +10,7 @@
 #pragma once
 #include "selection/select.cuh"
 
-constexpr int OCTETS = 4;  // A lane loads eight scores at a time, and has this many loads under way.
+constexpr int OCTETS = 2;  // A lane loads eight scores at a time, and has this many loads under way.
 constexpr u32 STEP = WARP * 8 * OCTETS;
 
 template <class V> __device__ __forceinline__ u32 lead_of(const Row<V>& row) {

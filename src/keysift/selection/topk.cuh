@@ -1,6 +1,6 @@
 // The top-k kernels. `few_rows` does a small job alone. A large one takes the others in turn: `short_rows` does
 // those and lists the rest, `middle_rows` gives a warp to each middle row and to each piece of a long one, and
-// `long_rows` and `giant_rows` finish from the pieces' summaries. Each row's results have one team as their writer.
+// `long_rows` and `giant_rows` finish from the pieces' summaries. Within a kernel, a row has one team as its writer.
 #pragma once
 #include "selection/by_block.cuh"
 #include "selection/by_warp.cuh"
@@ -41,7 +41,7 @@ template <class V> struct Lists {
   i64 has_grid;  // Whether `giant_rows` will run.
 
   __device__ LongRow<V> long_row(const Job& job, Position slot) const {
-    if (job.row_ptr) return long_rows[slot];
+    if (V::ROWS != EQUAL) return long_rows[slot];
     return {slot, row_pieces ? slot * Position(row_pieces) : LongRow<V>::NO_PIECES};
   }
 
@@ -70,23 +70,27 @@ template <class V> struct Lists {
     for (u32 lanes = __ballot_sync(ALL_LANES, pieces > 0); lanes; lanes &= lanes - 1) {
       const auto get = [&](u64 mine) { return __shfl_sync(ALL_LANES, mine, __ffs(lanes) - 1); };
       const u64 owner = get(slot), end = min(get(first + pieces), u64(piece_room));
+#pragma unroll 1
       for (u64 piece = get(first) + lane_index(); piece < end; piece += WARP) piece_owners[piece] = owner;
     }
   }
 };
 
-// A warp to each row; the block then does those that its warps could not.
-template <class V, int STAGE> __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) few_rows(const Job job) {
+// The warp's number, in a form that shows the compiler that the lanes agree, and so stay together.
+__device__ __forceinline__ int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
+
+// A warp to each row; the block then does those that its warps could not. Equal rows must fit a warp.
+template <class V, int STAGE, int K> __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) few_rows(const Job job) {
   constexpr int WARPS = WARP_KERNEL_THREADS / WARP;
   __shared__ union {
     WarpSpace<V, STAGE> of_warp[WARPS];
     BlockSpace<V, WARP_KERNEL_THREADS> of_block;
   } space;
   const PositionOf<V> first = PositionOf<V>(blockIdx.x) * WARPS;
-  const Row<V> row = Row<V>::load(job, first + warp_index());
+  const Row<V> row = Row<V>::load(job, first + uniform_warp());
   const bool fits = fits_warp<STAGE>(row);
-  if (fits && row.task < job.tasks) select_by_warp(row, space.of_warp[warp_index()]);
-  if (!__syncthreads_or(!fits)) return;
+  if (fits && row.task < PositionOf<V>(job.tasks)) select_by_warp<K>(row, space.of_warp[uniform_warp()]);
+  if (V::ROWS == EQUAL || !__syncthreads_or(!fits)) return;
 
   LocalTeam<V, WARP_KERNEL_THREADS> team = {space.of_block.histogram};
 #pragma unroll 1
@@ -96,7 +100,7 @@ template <class V, int STAGE> __global__ void __launch_bounds__(WARP_KERNEL_THRE
   }
 }
 
-// A thread looks at each row. It does a short one itself if K registers hold the results.
+// A thread looks at each row. It does a short one itself if K is the rows' width, or for a mask at least its k.
 template <class V, int STAGE, int K>
 __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job, const Lists<V> lists) {
   __shared__ u32 listed;
@@ -104,11 +108,11 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
   release_next_kernel();
   if (threadIdx.x == 0) listed = 0;
   const Row<V> row = Row<V>::load(job, thread_in_grid());
-  const bool wanted = V::MASK ? row.k > 0 : row.task < job.tasks;
+  const bool wanted = V::MASK ? row.k > 0 : row.task < PositionOf<V>(job.tasks);
   // Long padding is spread over more warps by way of the list.
-  const bool is_short = wanted && row.length <= SHORT_ROW && (V::MASK || job.k <= 2 * WARP);
-  const bool is_middle = wanted && !is_short && fits_warp<STAGE>(row);
-  const bool is_long = wanted && !is_short && !is_middle;
+  const bool is_short = wanted && row.length <= SHORT_ROW && (V::MASK || K > 0 || job.width <= 2 * WARP);
+  const bool is_listed = V::ROWS != EQUAL && wanted && !is_short;
+  const bool is_middle = is_listed && fits_warp<STAGE>(row), is_long = is_listed && !is_middle;
 
   const u32 middle_count = __syncthreads_count(is_middle);
   u64 start = 0;
@@ -116,7 +120,17 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
   if (__any_sync(ALL_LANES, is_long)) lists.add_long_rows(row, is_long);
 
   const bool by_lane = K > 0 && is_short && row.k <= K;
-  if constexpr (K > 0) select_by_lane<K>(row, by_lane);
+  if constexpr (K > 0) {
+    const auto leaders = find_leaders<K, 1>(row, 0, by_lane ? row.length : 0);
+    if constexpr (V::MASK) {
+#pragma unroll
+      for (int j = 0; j < K; ++j) {
+        if (by_lane && j < row.k) row.mark(leaders.places[j]);
+      }
+    } else {
+      write_lanes<SHORT_KERNEL_THREADS / WARP>(row, leaders.places);  // Later kernels overwrite the longer rows.
+    }
+  }
   if constexpr (K == 0 || V::MASK) {
     if (is_short && !by_lane) row.prefetch(0);
     for (u32 lanes = __ballot_sync(ALL_LANES, is_short && !by_lane); lanes; lanes &= lanes - 1) {
@@ -133,25 +147,26 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
 }
 
 // Pieces are alike, and are dealt out in turn. Middle rows differ, so each warp claims a few at a time.
-template <class V, int STAGE>
+template <class V, int STAGE, int K>
 __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) middle_rows(const Job job, const Lists<V> lists) {
   using Position = PositionOf<V>;
   __shared__ WarpSpace<V, STAGE> spaces[WARP_KERNEL_THREADS / WARP];
   release_next_kernel();
   await_previous_kernel();
   const u32 warps = threads_in_grid() / WARP;
-  const Position pieces = job.row_ptr ? min(lists.counters->pieces, u64(lists.piece_room)) : lists.piece_room;
-  const Position middle = job.row_ptr ? lists.counters->middle : 0;
+  const Position pieces = V::ROWS != EQUAL ? min(lists.counters->pieces, u64(lists.piece_room)) : lists.piece_room;
+  const Position middle = V::ROWS != EQUAL ? lists.counters->middle : 0;
 
 #pragma unroll 1
-  for (Position piece = warp_index() * gridDim.x + blockIdx.x; piece < pieces; piece += warps) {
-    const LongRow<V> entry = lists.long_row(job, job.row_ptr ? lists.piece_owners[piece] : piece / Position(lists.row_pieces));
+  for (Position piece = uniform_warp() * gridDim.x + blockIdx.x; piece < pieces; piece += warps) {
+    const LongRow<V> entry = lists.long_row(job, V::ROWS != EQUAL ? lists.piece_owners[piece] : piece / Position(lists.row_pieces));
     if (entry.first_piece == entry.NO_PIECES) continue;
     const Row<V> row = Row<V>::load(job, entry.task);
     const Position begin = (piece - entry.first_piece) * PIECE, end = min(begin + PIECE, row.length + lead_of(row));
     if (begin < end) summarize(row, begin, end, lists.summaries + u64(entry.first_piece) * PIECE_KEYS);
   }
 
+  WarpSpace<V, STAGE>& space = spaces[uniform_warp()];
   const u32 batch = min(middle / (4 * warps) + 1, Position(16));
 #pragma unroll 1
   while (middle) {
@@ -162,7 +177,7 @@ __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) middle_rows(const Job 
     const Row<V> mine = Row<V>::load(job, lists.middle[first + lane_index() % count]);
     mine.prefetch(lane_index() / count * (128 / sizeof(typename V::Score)));
 #pragma unroll 1
-    for (u32 i = 0; i < count; ++i) select_by_warp(mine.of_lane(i), spaces[warp_index()]);
+    for (u32 i = 0; i < count; ++i) select_by_warp<K>(mine.of_lane(i), space);
   }
 }
 
@@ -171,7 +186,7 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS) long_rows(const Job j
   __shared__ BlockSpace<V, THREADS> space;
   await_previous_kernel();
   LocalTeam<V, THREADS> team = {space.histogram};
-  const PositionOf<V> count = job.row_ptr ? lists.counters->long_rows : job.tasks;
+  const PositionOf<V> count = V::ROWS != EQUAL ? lists.counters->long_rows : job.tasks;
 #pragma unroll 1
   for (PositionOf<V> slot = blockIdx.x; slot < count; slot += gridDim.x) lists.finish(team, job, slot, space, spill);
 }
@@ -180,7 +195,7 @@ template <class V>
 __global__ void __launch_bounds__(GRID_THREADS) giant_rows(const Job job, const Lists<V> lists, const Spill<V> spill,
                                                            Pack<PositionOf<V>, 4>* meeting) {
   __shared__ BlockSpace<V, GRID_THREADS> space;
-  const PositionOf<V> count = job.row_ptr ? lists.counters->giant_rows : job.tasks;
+  const PositionOf<V> count = V::ROWS != EQUAL ? lists.counters->giant_rows : job.tasks;
   if (count == 0) return;
   GridTeam<V, GRID_THREADS> team(space.histogram, &lists.counters->barrier, meeting);
 #pragma unroll 1
