@@ -51,7 +51,7 @@ def merge(
     place = place_of(a, "a")
     descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
     index_dtype = place.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
-    keys = _take_keys(place, a, b)
+    keys = _take_pair(place, a, b, "a", "b", keys=True)
     tracked = place.tracks_gradient(keys[0]) or place.tracks_gradient(keys[1])
     outputs = place.run(MERGE, keys, (descending, index_dtype if return_index or tracked else None))
     _check_order(place, (a, b), keys, descending, check)
@@ -79,7 +79,7 @@ def merge_by_key(
     a_leaves, structure = trees.flatten(a_values)
     b_leaves = trees.flatten_like(b_values, structure, "b_values")
     paths = tuple(trees.leaf_names(structure, ""))
-    pairs = [_take_keys(place, a, b)]
+    pairs = [_take_pair(place, a, b, "a", "b", keys=True)]
     for path, a_leaf, b_leaf in zip(paths, a_leaves, b_leaves, strict=True):
         pairs.append(_take_pair(place, a_leaf, b_leaf, f"a_values{path}", f"b_values{path}"))
     outputs = place.run(MERGE_BY_KEY, [array for pair in pairs for array in pair], (descending, paths))
@@ -93,34 +93,39 @@ def merge_by_key(
     return outputs[0], trees.unflatten(structure, outputs[1:])
 
 
-def _take_keys(place: Place, a: Any, b: Any) -> tuple[Array, Array]:
-    return _take_pair(place, a, b, "a", "b", numbers=True)
-
-
-def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, numbers: bool = False) -> tuple[Array, Array]:
-    """Two arguments as arrays of one dtype. A list takes its partner's dtype, if that has one."""
+def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, keys: bool = False) -> tuple[Array, Array]:
+    """Two arguments as arrays of one dtype. A list is taken in its partner's."""
+    if type(a) is not type(b) and is_literal(a) != is_literal(b):
+        if is_literal(a):
+            return _take_pair(place, b, a, b_name, a_name, keys)[::-1]
+        x = place.take(a, a_name)
+        if keys:
+            require_numbers(place.dtype(x), a_name)
+        return x, place.take(b, b_name, place.dtype(x))
     x, y = place.take(a, a_name), place.take(b, b_name)
     if x.dtype == y.dtype:
         return x, y
     x_dtype, y_dtype = place.dtype(x), place.dtype(y)
-    if numbers:
+    if keys:
         require_numbers(x_dtype, a_name)
         require_numbers(y_dtype, b_name)
     dtype = dtypes.promote(x_dtype, y_dtype)
-    if is_literal(a) != is_literal(b):
-        dtype = y_dtype if is_literal(a) else x_dtype
-    elif is_literal(a) and (0 in x.shape or 0 in y.shape):
-        dtype = y_dtype if 0 in x.shape else x_dtype
-    elif is_literal(a) and dtype is None and x_dtype.is_number and y_dtype.is_number:
-        dtype = dtypes.UINT64 if x_dtype.is_integer and y_dtype.is_integer else dtypes.FLOAT64
+    if is_literal(a):
+        if 0 in x.shape or 0 in y.shape:
+            dtype = y_dtype if 0 in x.shape else x_dtype
+        elif dtype is None and x_dtype.is_number and y_dtype.is_number:
+            dtype = dtypes.FLOAT64 if x_dtype.is_float or y_dtype.is_float else dtypes.UINT64
+        x, y = a, b  # Two lists are taken by value once more, in the dtype that suits both.
     if dtype is None:
         raise TypeError(
             f"{a_name} is {x_dtype} and {b_name} is {y_dtype}, and no dtype holds both exactly; convert one of them"
         )
-    return place.take(a if is_literal(a) else x, a_name, dtype), place.take(b if is_literal(b) else y, b_name, dtype)
+    return place.take(x, a_name, dtype), place.take(y, b_name, dtype)
 
 
 def _check_order(place: Place, given: tuple[Any, Any], keys: tuple[Array, Array], descending: bool, check: Any) -> None:
+    if check is None and place.on_gpu and given[1] is keys[1]:  # Both were on the GPU: spare a small call the asking.
+        return
     if wants_check(check, given[0], "a"):
         _require_sorted(place, keys[0], "a", descending)
     if wants_check(check, given[1], "b"):
