@@ -64,6 +64,8 @@ def test_a_seed_is_64_bits_signed_or_not(backend, rows):
     rows = backend.array(rows)
     expected = backend.numpy(ks.sample(rows, seed=[-1, 2**63] * 3))
     backend.assert_same(ks.sample(rows, seed=np.array([2**64 - 1, 2**63] * 3, np.uint64)), expected)
+    for seed, dtype in ((2**32 - 1, np.uint32), (-1, np.int32)):
+        backend.assert_same(ks.sample(rows, seed=backend.array(seed, dtype)), backend.numpy(ks.sample(rows, seed=seed)))
     assert (backend.numpy(ks.sample(rows, seed=2**32)) != backend.numpy(ks.sample(rows, seed=0))).any()
 
 
@@ -130,8 +132,10 @@ def test_graph_replays_draw_anew_and_read_their_seeds(torch_backend):
     ],
 )
 def test_bad_parameters(backend, rows, arguments, error, message):
+    if backend.library == "jax" and arguments.keys() == {"generator"}:
+        pytest.skip("JAX has no generators")
     with pytest.raises(error, match=message):
-        ks.sample_logits(backend.array(rows), **arguments)
+        ks.sample_logits(backend.array(rows), **{"seed": None if "generator" in arguments else 0, **arguments})
 
 
 def test_bad_values(backend):

@@ -20,6 +20,11 @@ _SIGN = 1 << 31
 
 
 @jit.helper
+def finite(value: Any) -> Any:
+    return value if value < LARGEST else LARGEST
+
+
+@jit.helper
 def rank_of(value: Any, index: int) -> Any:
     bits = np.int64(bit_cast(value, np.uint32))
     key = 2 * _SIGN - bits if bits >= _SIGN else _SIGN + bits
@@ -60,8 +65,7 @@ def lowest_cut(logits: bool) -> Any:
 @jit.helper
 def scale_of(logits: bool, top: Any, temperature: Any) -> Scale:
     if logits:
-        factor = np.float32(2.88539008) / temperature
-        factor = factor if factor < LARGEST else LARGEST
+        factor = finite(np.float32(2.88539008) / temperature)
     else:
         exponent = bit_cast(top, np.int32) >> 23
         factor = bit_cast(np.int32((253 - exponent) << 23 if exponent < 253 else 0x00200000), np.float32)
@@ -72,11 +76,9 @@ def scale_of(logits: bool, top: Any, temperature: Any) -> Scale:
 def share_of(scale: Scale, value: Any) -> Any:
     """For a value within `scale.everything`."""
     if scale.logits:
-        exponent = fma(value, np.float32(0.5), np.float32(-0.5) * scale.top) * scale.factor
-        least = ZERO if scale.top == INFINITY else np.float32(-64)
-        return power_of_two(exponent if exponent > least else least)
-    share = value * scale.factor
-    return share if share < ONE else ONE
+        exponent = fma(finite(value), np.float32(0.5), np.float32(-0.5) * finite(scale.top)) * scale.factor
+        return power_of_two(exponent if exponent > np.float32(-64) else np.float32(-64))
+    return finite(value) * scale.factor
 
 
 @jit.helper
@@ -89,8 +91,7 @@ def weight_of(scale: Scale, value: Any) -> Any:
 def cut_by_ratio(scale: Scale, ratio: float) -> Any:
     """Keeps the tokens that weigh at least `ratio` times as much as the first."""
     if scale.logits:
-        temperature = scale.temperature if scale.temperature < LARGEST else LARGEST
-        exact = np.float64(scale.top) + np.float64(temperature) * natural_log(ratio)
+        exact = np.float64(scale.top) + np.float64(finite(scale.temperature)) * natural_log(ratio)
     else:
         exact = ratio * np.float64(scale.top)
     nearest = np.float32(exact)

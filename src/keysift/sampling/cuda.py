@@ -16,7 +16,7 @@ _VECTORS_PER_BATCH = 8 * _THREADS
 _BATCH_BYTES = 16 * _THREADS
 _MAX_BATCHES = 8
 _CANDIDATE_BYTES = 3072 * 8
-_FIXED_BYTES = 33152
+_FIXED_BYTES = 33136
 _JOBS = ("TOKENS", "RAW_LOGPROBS", "FILTERED_LOGPROBS", "FILTER")
 
 _MAX_GRID = 1 << 30
@@ -29,14 +29,15 @@ def plan_sample(gpu: Gpu, options: Options, values: Spec, *parameters: Spec | No
     scale = "LogitScale" if name == "logits" else "ProbabilityScale"
     (kernel,) = gpu.load("sampling/kernels.cuh", f"sample_rows<{values.dtype.cuda}, {scale}, {_JOBS[job]}>")
     rows, vocab = math.prod(values.shape[:-1]), values.shape[-1]
-    vectors = ceil_div(vocab * values.dtype.size, 16) + 1  # A row may start within a vector.
+    vectors = max(1, vocab * values.dtype.size // 16)
     team = _team_size(gpu, kernel, rows, vectors)
     batches, shared = _summary_size(gpu, team, vectors)
     grid = min(rows * team, _MAX_GRID), ceil_div(rows, _MAX_GRID)
     run = kernel.configure(grid, _THREADS, shared=shared, cluster=team, overlap=True)
     wide = sum(1 << i for i, spec in enumerate(parameters) if spec is None or spec.dtype.size == 8)
     per_row = sum(1 << i for i, spec in enumerate(parameters) if spec and spec.shape)
-    constants = wide, per_row, rows, vocab, batches, index_dtype.size
+    unsigned = sum(1 << i for i, spec in enumerate(parameters) if spec and spec.dtype.kind == "u")
+    constants = wide, unsigned, per_row, rows, vocab, batches, index_dtype.size
 
     def launch(stream: int, workspace: int, *arguments: int) -> None:
         floats = _unpack_bits(_pack_floats(*arguments[11:14]))  # top_p, temperature and min_p.

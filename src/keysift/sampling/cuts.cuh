@@ -68,9 +68,9 @@ struct Count {
 template <class Scale> struct Mass {
   const Scale& scale;
 
-  __device__ void add(Histogram& histogram, int bin, f32 value) const { histogram.add(bin, weight_of(scale, value)); }
+  __device__ void add(Histogram& histogram, int bin, f32 value) const { histogram.add(bin, weight_of(scale, finite(value))); }
   // Halved, because rounding may weigh a larger value a little less.
-  __device__ u64 least(f32 value) const { return weight_of(scale, value) / 2; }
+  __device__ u64 least(f32 value) const { return weight_of(scale, finite(value)) / 2; }
 };
 
 // The cut of the shortest prefix whose measure reaches `needed`, given that it lies from `low` to `high` and that
@@ -88,7 +88,7 @@ __device__ __forceinline__ Rank find_cut(
     f32 least = value_of(low), most = value_of(high);
     summary.visit(least, [&](const auto& values, int first) {
 #pragma unroll
-      for (int j = 0; j < Row<T>::WIDTH; ++j) {
+      for (int j = 0; j < width_of(values); ++j) {
         f32 value = values.at[j];
         if (!(value >= least && value <= most)) continue;
         u64 behind = high - rank_of(value, first + j);
@@ -97,6 +97,7 @@ __device__ __forceinline__ Rank find_cut(
     });
     cluster_sync();
     u64 even = 0, odd = 0;
+#pragma unroll 2
     for (int block = 0; block < team.size; ++block) {
       Pair theirs = *cluster_map(pair, block);
       even += theirs.at[0];

@@ -14,7 +14,7 @@ struct Call {
   i64 stride;
   u64 scalars[PARAMETERS];  // Integers, or the bits of a float64.
   i64 fallback;
-  u64 wide, per_row;  // A bit for each parameter: whether it has 8 bytes rather than 4; whether it has an axis.
+  u64 wide, is_unsigned, per_row;  // A bit for each parameter. One that is not wide has 4 bytes.
   i64 rows, vocab, batches, token_bytes;
 
   __device__ void set_token(i64 row, i64 token) const {
@@ -36,7 +36,7 @@ struct alignas(16) Shared {
   u64 parameters[PARAMETERS];
   u32 counts[2];
 };
-static_assert(sizeof(Shared) == 33152);
+static_assert(sizeof(Shared) == 33136);
 
 // Reads one parameter in each of a block's first threads. The load is in flight while the row is surveyed.
 struct ParameterReader {
@@ -55,7 +55,7 @@ struct ParameterReader {
     int which = threadIdx.x;
     if (which >= PARAMETERS) return;
     u64 word = call.arrays[which] ? u64(high) << 32 | low : call.scalars[which];
-    if (!(call.wide >> which & 1)) word = u64(i64(i32(low)));
+    if (!(call.wide >> which & 1)) word = call.is_unsigned >> which & 1 ? u64(low) : u64(i64(i32(low)));
     else if (which >= TOP_P && which <= MIN_P) word = __float_as_uint(f32(bit_cast<f64>(word)));
     parameters[which] = word;
   }
@@ -84,6 +84,7 @@ __device__ __forceinline__ Rank bound_top_k(Team& team, const GroupTops& groups,
   u32 most = warp_reduce(key_of(top), Max());
   u32 least = k ? key_reached_by(team.divide(k), groups, counts, is_same<T, bf16> ? 2 : 4) : 0;
   const u64* words = team.exchange(u64(most) << 32 | least);
+#pragma unroll 1
   for (int at = lane_index(); at < team.warps(); at += WARP) {
     most = max(most, u32(words[at] >> 32));
     least = min(least, u32(words[at]));
@@ -95,14 +96,14 @@ __device__ __forceinline__ Rank bound_top_k(Team& team, const GroupTops& groups,
 template <class T, class Scale>
 __device__ __forceinline__ void write_filtered(const Team& team, const Row<T>& row, const Scale& scale, Kept kept, f32* out) {
   Prefix prefix(kept.cut);
-#pragma unroll 8
+#pragma unroll 4
   for (int at = team.rank * THREADS + threadIdx.x; at < row.length; at += team.size * THREADS) {
-    f32 value = to_f32(bit_cast<T>(__ldg(reinterpret_cast<const Bits<T>*>(row.tokens) + at)));
+    f32 value = row.token(at);
     bool is_kept = prefix.holds(value, at);
     if constexpr (is_same<Scale, LogitScale>) {
       out[at] = !is_kept ? -infinity() : value == infinity() ? value : value / scale.temperature;
     } else {
-      out[at] = is_kept ? scale.share(value) * FULL_WEIGHT / f32(kept.mass) : 0.0f;
+      out[at] = is_kept ? scale.share(finite(value)) * FULL_WEIGHT / f32(kept.mass) : 0.0f;
     }
   }
 }

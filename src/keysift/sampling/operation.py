@@ -77,7 +77,7 @@ def run(
         seed = _fresh_seed(place, generator)
     elif generator is not None:
         raise ValueError("seed and generator were both given; pass one of them")
-    seed_array, seed = _integers(place, seed, "seed")
+    seed_array, seed = _integers(place, seed, "seed", values)
     return place.run(
         SAMPLE,
         (values, k_array, p_array, temperature_array, min_p_array, seed_array, offset_array),
@@ -87,7 +87,7 @@ def run(
 
 
 def _take_values(place: Place, values: Array, name: str) -> tuple[Array, int]:
-    if isinstance(values, list | tuple):
+    if isinstance(values, (list, tuple)):
         values = place.take(values, name, FLOAT32)
     values, stride = place.take_rows(values, name)
     if place.dtype(values) is FLOAT64:
@@ -101,29 +101,37 @@ def _fresh_seed(place: Place, generator: Any) -> int | Array:
     return (seed + position * 0x9E3779B97F4A7C15) % 2**64 if position else seed
 
 
-def _integers(place: Place, value: Any, name: str) -> tuple[Array | None, int]:
-    """A parameter as an array of 4 or 8-byte integers, or as one number."""
-    if type(value) is not int:
-        if not isinstance(value, _SCALARS):
-            array = _take_integer_list(place, value, name) if is_literal(value) else place.take(value, name)
-            dtype = place.dtype(array)
-            if not dtype.is_integer:
-                raise TypeError(f"{name} must hold integers, got {dtype}")
-            return array if dtype.size == 8 or dtype is INT32 else place.cast(array, place.index_dtype), 0
-        value = as_integer(value, name)
-    if -(2**63) <= value < 2**63:
-        return None, value
+def _integers(place: Place, value: Any, name: str, rows: Array = None) -> tuple[Array | None, int]:
+    """A parameter as an array of 4 or 8-byte integers, or as one number. A seed comes with the `rows` it is for."""
+    if isinstance(value, _SCALARS):
+        number = _as_word(value, name)
+        if place.compiles_scalars and name != "top_k":  # Or a decode loop would compile once for each step.
+            return place.take_seed(number, name, ()), 0
+        return None, number
+    if isinstance(value, (list, tuple, range)):
+        return place.take(_as_words(value, name), name, place.index_dtype), 0
+    array = place.take(value, name) if rows is None else place.take_seed(value, name, tuple(rows.shape[:-1]))
+    dtype = place.dtype(array)
+    if not dtype.is_integer:
+        raise TypeError(f"{name} must hold integers, got {dtype}")
+    return array if dtype.size >= 4 else place.cast(array, INT32), 0
+
+
+def _as_word(value: Any, name: str) -> int:
+    number: int = value if type(value) is int else as_integer(value, name)
+    if -(2**63) <= number < 2**63:
+        return number
     if name == "top_k":
-        return None, 0
-    if not 0 <= value < 2**64:
-        raise ValueError(f"{name} must fit in 64 bits, got {value}")
-    return None, to_signed(value)
+        return 0
+    if not 0 <= number < 2**64:
+        raise ValueError(f"{name} must fit in 64 bits, got {number}")
+    return to_signed(number)
 
 
-def _take_integer_list(place: Place, value: Any, name: str) -> Array:
-    objects = np.array(value, object)
-    numbers = [_integers(place, as_integer(item, f"each {name}"), name)[1] for item in objects.flat]
-    return place.take(np.array(numbers, np.int64).reshape(objects.shape), name)
+def _as_words(value: Any, name: str) -> Any:
+    if isinstance(value, (list, tuple, range)):
+        return [_as_words(item, name) for item in value]
+    return _as_word(value, name)
 
 
 def _floats(place: Place, value: Any, name: str) -> tuple[Array | None, float]:
@@ -135,7 +143,7 @@ def _floats(place: Place, value: Any, name: str) -> tuple[Array | None, float]:
             if not dtype.is_number:
                 raise TypeError(f"{name} must hold numbers, got {dtype}")
             return array if dtype is FLOAT32 or dtype is FLOAT64 else place.cast(array, FLOAT32), 0.0
-        if isinstance(value, bool | np.bool_ | str) or value is None:
+        if isinstance(value, (bool, np.bool_, str)) or value is None:
             raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
         value = float(value)
     if value != value:

@@ -6,21 +6,15 @@
 // After this many rejections, the pool shrinks to the tokens that outrank all the rejected ones.
 constexpr int ATTEMPTS_PER_POOL = 4;
 
-template <int WIDTH, class Scale>
-__device__ __forceinline__ void add_held(
-    WeightSum& sum, const Pack<f32, WIDTH>& values, int first, const Scale& scale, const Prefix& prefix) {
-#pragma unroll
-  for (int j = 0; j < WIDTH; ++j) sum.add(prefix.holds(values.at[j], first + j) ? scale.share(values.at[j]) : 0.0f);
-}
-
 // The mass of a prefix. It is quick where that is short.
 template <class T, class Scale>
 __device__ __forceinline__ u64 mass_of(Team& team, const Summary<T>& summary, const Scale& scale, Rank cut) {
   Prefix prefix(cut);
   u64 mass = 0;
-  summary.visit(prefix.value, [&](const auto& values, int first) {
+  summary.visit(prefix.value, [&](auto values, int first) {
     WeightSum sum;
-    add_held(sum, values, first, scale, prefix);
+#pragma unroll
+    for (f32 value : values.at) sum.add(scale.share(prefix.admit(value, first++)));
     mass += sum.total();
   });
   return team.sum(mass);
@@ -29,85 +23,106 @@ __device__ __forceinline__ u64 mass_of(Team& team, const Summary<T>& summary, co
 // A prefix of the ranking to draw from. The row is split into one stretch for each warp of the team, and in every
 // block, thread i knows the mass in and before stretch i.
 template <class T, class Scale> struct Pool {
-  static constexpr int WIDTH = Row<T>::WIDTH;
-
+  const Row<T>& row;
+  Scale scale;
   Rank cut;
   int stretch;  // In vectors.
   u64 before, within, total;
 
   __device__ __forceinline__ Pool(Team& team, const Row<T>& row, const Scale& scale, Rank cut, Noticeboard& board)
-      : cut(cut), stretch(team.divide(ceil_div(row.vectors, WARPS))) {
-    u64 mass;
-    if (cut == cut_at(Scale::LOWEST)) {
-      mass = weigh_stretch(row, team.warp(), [&](WeightSum& sum, const auto& values, int) {
-#pragma unroll
-        for (f32 value : values.at) sum.add(scale.share(value));
-      });
-    } else {
-      Prefix prefix(cut);
-      mass = weigh_stretch(row, team.warp(), [&](WeightSum& sum, const auto& values, int first) {
-        add_held(sum, values, first, scale, prefix);
-      });
-    }
-    const u64* masses = team.exchange(warp_reduce(mass, Plus()));
+      : row(row), scale(scale), cut(cut), stretch(team.divide(ceil_div(row.vectors, WARPS))) {
+    u64 mass = weigh_stretch(team.warp());
+    if (int loose = row.loose_index(team); loose < row.length) mass += weigh_token(loose);
+    const u64* masses = team.exchange(warp_sum(mass));
     within = threadIdx.x < team.warps() ? masses[threadIdx.x] : 0;
     auto scanned = block_scan(within, board.scan);
     before = scanned.before;
     total = scanned.total;
   }
 
-  // The token that covers a point of the cumulative mass. Each block finds it for itself.
-  __device__ __forceinline__ Rank token_at(u64 point, const Row<T>& row, const Scale& scale, Noticeboard& board) const {
+  // The token that covers a point of the cumulative mass. Each block narrows the range down for itself.
+  __device__ __forceinline__ Rank token_at(u64 point, const Team& team, Noticeboard& board) const {
     if (point - before < within) {
       board.words[0] = threadIdx.x;
       board.words[1] = point - before;
     }
     __syncthreads();
-    int each = ceil_div(stretch, THREADS), origin = int(board.words[0]) * stretch;
-    int start = origin + threadIdx.x * each, end = min(start + each, min(origin + stretch, row.vectors));
+    int number = int(board.words[0]);
+    int start = number ? row.first_index(min(number * stretch, row.vectors)) : 0;
+    int end = number + 1 < team.warps() ? row.first_index(min((number + 1) * stretch, row.vectors)) : row.length;
     point = board.words[1];
-    Prefix prefix(cut);
-    u64 mass = 0;
-    auto walk = [&](auto use) {
 #pragma unroll 1
-      for (int vector = start; vector < end; ++vector) {
-        row.template read<1>(end, [&](int) { return vector; }, [&](int, uint4 bits, int first) { use(Row<T>::unpack(bits), first); });
-      }
-    };
-    walk([&](const auto& values, int first) {
-      WeightSum sum;
-      add_held(sum, values, first, scale, prefix);
-      mass += sum.total();
-    });
-    point -= block_scan(mass, board.scan).before;
-    if (point < mass) {
-      walk([&](const auto& values, int first) {
-#pragma unroll
-        for (int j = 0; j < WIDTH; ++j) {
-          u64 weight = prefix.holds(values.at[j], first + j) ? weight_of(scale, values.at[j]) : 0;
-          if (point < weight) board.words[3] = rank_of(values.at[j], first + j);
-          point -= weight;  // It wraps past the token, and stays above every weight.
-        }
-      });
-    }
+    while (end - start > 2 * THREADS) narrow(start, end, point, board);
+    int index = start + 2 * threadIdx.x;
+    f32 values[2] = {row.token(min(index, end - 1)), row.token(min(index + 1, end - 1))};
+    Prefix prefix(cut);
+    u64 first = index < end ? weight_of(scale, prefix.admit(values[0], index)) : 0;
+    u64 both = first + (index + 1 < end ? weight_of(scale, prefix.admit(values[1], index + 1)) : 0);
+    point -= block_scan(both, board.scan).before;
+    if (point < both) board.words[3] = point < first ? rank_of(values[0], index) : rank_of(values[1], index + 1);
     __syncthreads();
     return board.words[3];
   }
 
  private:
-  template <class Add> __device__ __forceinline__ u64 weigh_stretch(const Row<T>& row, int number, Add add) const {
+  __device__ u64 weigh_token(int index) const { return weight_of(scale, Prefix(cut).admit(row.token(index), index)); }
+
+  __device__ __forceinline__ u64 weigh_stretch(int number) const {
     constexpr int COUNT = 4;
     int end = min((number + 1) * stretch, row.vectors);
+    bool is_whole = cut == cut_at(Scale::LOWEST);
+    Prefix prefix(cut);
     u64 mass = 0;
 #pragma unroll 1
     for (int start = number * stretch + lane_index(); start < end; start += COUNT * WARP) {
+      uint4 bits[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) bits[i] = row.vector(start + i * WARP);
       WeightSum sum;
-      row.template read<COUNT>(
-          end, [&](int i) { return start + i * WARP; },
-          [&](int, uint4 bits, int first) { add(sum, Row<T>::unpack(bits), first); });
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        if (start + i * WARP >= end) break;
+        auto values = Row<T>::unpack(bits[i]);
+        if (!is_whole) {
+          if (!(Row<T>::largest(bits[i]) >= prefix.value)) continue;
+          int index = row.first_index(start + i * WARP);
+#pragma unroll
+          for (f32& value : values.at) value = prefix.admit(value, index++);
+        }
+#pragma unroll
+        for (f32 value : values.at) sum.add(scale.share(value));
+      }
       mass += sum.total();
     }
     return mass;
+  }
+
+  // Each warp weighs a part of the range, and the part that covers the point becomes the range.
+  __device__ __forceinline__ void narrow(int& start, int& end, u64& point, Noticeboard& board) const {
+    constexpr int COUNT = 4;
+    int part = ceil_div(end - start, WARPS), last = min(start + (warp_index() + 1) * part, end) - 1;
+    Prefix prefix(cut);
+    u64 mass = 0;
+#pragma unroll 1
+    for (int first = start + warp_index() * part + lane_index(); first <= last; first += COUNT * WARP) {
+      WeightSum sum;
+#pragma unroll
+      for (int index = first, i = 0; i < COUNT; ++i, index += WARP) {
+        f32 value = prefix.admit(row.token(min(index, last)), index);
+        sum.add(scale.share(index <= last ? value : -infinity()));
+      }
+      mass += sum.total();
+    }
+    mass = warp_sum(mass);
+    if (lane_index() == 0) board.scan[warp_index()] = mass;
+    __syncthreads();
+    mass = lane_index() < WARPS ? board.scan[lane_index()] : 0;
+    u64 through = warp_inclusive_sum(mass);
+    int chosen = __popc(__ballot_sync(ALL_LANES, through <= point));
+    point -= __shfl_sync(ALL_LANES, through - mass, chosen);
+    start += chosen * part;
+    end = min(start + part, end);
+    __syncthreads();
   }
 };
 
@@ -125,7 +140,7 @@ __device__ __forceinline__ Rank draw_by_rejection(
     cut = max(cut, least);
     if (cut != pool.cut) continue;
     do {
-      Rank token = pool.token_at(__umul64hi(random(attempt), pool.total), summary.row, scale, board);
+      Rank token = pool.token_at(__umul64hi(random(attempt), pool.total), team, board);
       if (token < cut) continue;
       if (!needed || mass_of(team, summary, scale, token + 1) < needed) return token;
       cut = token + 1;

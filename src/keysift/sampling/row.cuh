@@ -4,36 +4,34 @@
 #include "sampling/team.cuh"
 #include "sampling/weights.cuh"
 
-// A row as aligned 16-byte vectors. What the first and last ones hold beyond the row reads as NaN.
+// A row as aligned 16-byte vectors, with a few loose tokens before and after them.
 template <class T> struct Row {
   static constexpr int WIDTH = 16 / sizeof(T);
   using Values = Pack<f32, WIDTH>;
 
   const T* tokens;
-  int length, skew, vectors;
+  int length, head, vectors;
 
   __device__ Row(const T* tokens, int length)
-      : tokens(tokens), length(length), skew(reinterpret_cast<u64>(tokens) % 16 / sizeof(T)),
-        vectors(ceil_div(length + skew, WIDTH)) {}
+      : tokens(tokens), length(length), head(min(length, int(-u32(reinterpret_cast<u64>(tokens)) % 16 / sizeof(T)))),
+        vectors(u32(length - head) / WIDTH) {}
 
-  __device__ int first_index(int vector) const { return vector * WIDTH - skew; }
+  __device__ f32 token(int index) const {
+    return to_f32(bit_cast<T>(__ldg(reinterpret_cast<const Bits<T>*>(tokens) + index)));
+  }
 
-  // Loads the vectors `where(0)` to `where(COUNT - 1)` at once, then calls `use(i, bits, first_index)` for each that
-  // is below `end`.
-  template <int COUNT, class Where, class Use> __device__ __forceinline__ void read(int end, Where where, Use use) const {
-    uint4 bits[COUNT];
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      int first = first_index(where(i));
-      if (where(i) < end && is_whole(first)) bits[i] = __ldg(reinterpret_cast<const uint4*>(tokens + first));
-    }
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      if (where(i) >= end) continue;
-      int first = first_index(where(i));
-      if (!is_whole(first)) bits[i] = read_edge(first);
-      use(i, bits[i], first);
-    }
+  // Past the end it gives the last vector again, so that a batch of loads needs no branch.
+  __device__ uint4 vector(int number) const {
+    return __ldg(reinterpret_cast<const uint4*>(tokens + head) + u32(min(number, vectors - 1)));
+  }
+
+  __device__ int first_index(int vector) const { return head + vector * WIDTH; }
+
+  // This thread's loose token, or `length` or more. The team's first warp has those before the vectors, and its last
+  // warp those after them.
+  __device__ int loose_index(const Team& team) const {
+    if (team.warp() == 0 && lane_index() < head) return lane_index();
+    return team.warp() == team.warps() - 1 ? first_index(vectors) + lane_index() : length;
   }
 
   __device__ static Values unpack(uint4 bits) {
@@ -41,41 +39,26 @@ template <class T> struct Row {
     Values values;
 #pragma unroll
     for (int j = 0; j < WIDTH; ++j) {
-      if constexpr (WIDTH == 4) values.at[j] = __uint_as_float(words[j]);
-      else if constexpr (is_same<T, bf16>) values.at[j] = __uint_as_float(j % 2 ? words[j / 2] & ~0xffffu : words[j / 2] << 16);
-      else values.at[j] = to_f32(T{u16(words[j / 2] >> j % 2 * 16)});
+      u32 word = words[j * 4 / WIDTH];
+      if constexpr (is_same<T, f16>) values.at[j] = to_f32(f16{u16(j % 2 ? word >> 16 : word)});
+      else if constexpr (is_same<T, bf16>) values.at[j] = __uint_as_float(j % 2 ? word & ~0xffffu : word << 16);
+      else values.at[j] = __uint_as_float(word);
     }
     return values;
   }
 
-  // The largest of `least` and a vector's numbers.
-  __device__ static f32 largest(uint4 bits, f32 least) {
+  // NaN only if all are.
+  __device__ static f32 largest(uint4 bits) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (WIDTH == 8) {
       bits.x = larger_halves(larger_halves(bits.x, bits.y), larger_halves(bits.z, bits.w));
-      Values values = unpack(bits);
-      return fmaxf(least, fmaxf(values.at[0], values.at[1]));
+      return fmaxf(unpack(bits).at[0], unpack(bits).at[1]);
     }
 #endif
     Values values = unpack(bits);
 #pragma unroll
-    for (int j = 0; j < WIDTH; ++j) least = fmaxf(least, values.at[j]);
-    return least;
-  }
-
- private:
-  __device__ bool is_whole(int first) const { return first >= 0 && first + WIDTH <= length; }
-
-  __device__ uint4 read_edge(int first) const {
-    constexpr int BITS = 8 * sizeof(T);
-    u64 low = 0, high = 0;
-#pragma unroll 1
-    for (int at = first; at < first + WIDTH; ++at) {
-      Bits<T> next = u32(at) < u32(length) ? reinterpret_cast<const Bits<T>*>(tokens)[at] : Bits<T>(~0u);
-      low = low >> BITS | high << (64 - BITS);
-      high = high >> BITS | u64(next) << (64 - BITS);
-    }
-    return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+    for (int j = 1; j < WIDTH; ++j) values.at[0] = fmaxf(values.at[0], values.at[j]);
+    return values.at[0];
   }
 
 #if __CUDA_ARCH__ >= 800
@@ -97,68 +80,86 @@ template <class T> struct Summary {
   static constexpr int BATCH = 8;  // Slots per entry.
 
   const Row<T>& row;
+  const Team& team;
   uint4* entries;
   int depth = 1, origin, pitch;
 
   // `memory` has room for `batches` entries per thread.
   __device__ Summary(const Row<T>& row, const Team& team, uint4* memory, int batches)
-      : row(row), entries(memory + threadIdx.x) {
+      : row(row), team(team), entries(memory + threadIdx.x) {
+#pragma unroll 1
     while (batches * BATCH * THREADS * team.size * depth < row.vectors) depth *= 2;
     origin = (warp_index() * team.size + team.rank) * WARP * depth + lane_index();
     pitch = team.size * THREADS * depth;
   }
 
   // Reads the row and fills the summary. Returns the largest values of disjoint groups of this thread's tokens.
-  __device__ GroupTops survey() {
-    GroupTops groups;
-#pragma unroll
-    for (f32& top : groups.at) top = -infinity();
+  __device__ __forceinline__ GroupTops survey() {
+    int loose = row.loose_index(team);
+    GroupTops groups = {{-infinity(), -infinity(), -infinity(), -infinity()}};
+    f32 loose_value = loose < row.length ? row.token(loose) : -infinity();
     uint4* entry = entries;
+#pragma unroll 1
     for (int start = origin; start < row.vectors; start += BATCH * pitch, entry += THREADS) {
       f32 tops[BATCH];
 #pragma unroll
       for (f32& top : tops) top = -infinity();
 #pragma unroll 1
-      for (int layer = 0; layer < depth; ++layer) {
-        row.template read<BATCH>(
-            row.vectors, [&](int i) { return start + layer * WARP + i * pitch; },
-            [&](int i, uint4 bits, int) { tops[i] = Row<T>::largest(bits, tops[i]); });
+      for (int first = start; first < start + depth * WARP; first += WARP) {
+        uint4 bits[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) bits[i] = row.vector(first + i * pitch);
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          f32 top = fmaxf(tops[i], Row<T>::largest(bits[i]));
+          tops[i] = first + i * pitch < row.vectors ? top : tops[i];
+        }
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) groups.at[i % GROUPS] = fmaxf(groups.at[i % GROUPS], tops[i]);
-      auto pair = [&](int i) { return __float_as_uint(tops[i]) >> 16 | upper_half(tops[i + 1]); };
+      auto pair = [&](int i) { return __byte_perm(__float_as_uint(tops[i]), __float_as_uint(tops[i + 1]), 0x7632); };
       *entry = {pair(0), pair(2), pair(4), pair(6)};
     }
+    groups.at[GROUPS - 1] = fmaxf(groups.at[GROUPS - 1], loose_value);
     return groups;
   }
 
-  // Calls `use(values, first_index)` for this thread's vectors, but may skip those with no value of `least` or more.
+  // Calls `use(values, first_index)` for this thread's tokens, a pack at a time, but may skip those below `least`.
   template <class Use> __device__ __forceinline__ void visit(f32 least, Use use) const {
     constexpr int COUNT = 4;
-    for (u64 slots = slots_reaching(least); slots;) {
-      int starts[COUNT];
-#pragma unroll
-      for (int& start : starts) {
-        start = slots ? origin + (__ffsll(slots) - 1) * pitch : row.vectors;
-        slots &= slots - 1;
-      }
+    u64 wanted = slots_reaching(least);
 #pragma unroll 1
-      for (int layer = 0; layer < depth; ++layer) {
-        row.template read<COUNT>(
-            row.vectors, [&](int i) { return starts[i] + layer * WARP; },
-            [&](int, uint4 bits, int first) { use(Row<T>::unpack(bits), first); });
+    for (int first = origin; first < origin + depth * WARP; first += WARP) {
+#pragma unroll 1
+      for (u64 slots = wanted; slots;) {
+        int numbers[COUNT];
+        uint4 bits[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+          numbers[i] = slots ? first + (__ffsll(slots) - 1) * pitch : row.vectors;
+          bits[i] = row.vector(numbers[i]);
+          slots &= slots - 1;
+        }
+        // A queue rather than an unrolled loop: a short call spends its time fetching instructions.
+#pragma unroll 1
+        while (numbers[0] < row.vectors) {
+          use(Row<T>::unpack(bits[0]), row.first_index(numbers[0]));
+#pragma unroll
+          for (int i = 1; i < COUNT; ++i) numbers[i - 1] = numbers[i], bits[i - 1] = bits[i];
+          numbers[COUNT - 1] = row.vectors;
+        }
       }
     }
+    if (int loose = row.loose_index(team); loose < row.length) use(Pack<f32, 1>{{row.token(loose)}}, loose);
     __syncwarp();
   }
 
  private:
-  __device__ static u32 upper_half(f32 x) { return __float_as_uint(x) & ~0xffffu; }
-
   // Dropping low bits never reverses the order of two floats, so no slot is missed.
   __device__ u64 slots_reaching(f32 least) const {
-    f32 coarse = __uint_as_float(upper_half(least));
+    f32 coarse = __uint_as_float(__float_as_uint(least) & ~0xffffu);
     u64 slots = 0;
+#pragma unroll 1
     for (int batch = 0; origin + batch * BATCH * pitch < row.vectors; ++batch) {
       auto tops = Row<bf16>::unpack(entries[batch * THREADS]);
       u32 reached = 0;
@@ -169,3 +170,5 @@ template <class T> struct Summary {
     return slots;
   }
 };
+
+template <int N> __device__ constexpr int width_of(const Pack<f32, N>&) { return N; }

@@ -13,7 +13,7 @@ __device__ __forceinline__ int gather(Team& team, const Summary<T>& summary, Ran
   summary.visit(prefix.value, [&](const auto& values, int first) {
     u32 held = 0;
 #pragma unroll
-    for (int j = 0; j < Row<T>::WIDTH; ++j) held |= prefix.holds(values.at[j], first + j) ? 1u << j : 0;
+    for (int j = 0; j < width_of(values); ++j) held |= prefix.holds(values.at[j], first + j) ? 1u << j : 0;
     if (!held) return;
     u32 at = atomicAdd(&count, u32(__popc(held)));
     if (at + __popc(held) > room) return;
@@ -21,7 +21,7 @@ __device__ __forceinline__ int gather(Team& team, const Summary<T>& summary, Ran
       int next = __ffs(held) - 1;
       f32 value = values.at[0];
 #pragma unroll
-      for (int j = 1; j < Row<T>::WIDTH; ++j) value = j == next ? values.at[j] : value;
+      for (int j = 1; j < width_of(values); ++j) value = j == next ? values.at[j] : value;
       list[at++] = rank_of(value, first + next);
     }
   });
@@ -43,6 +43,7 @@ __device__ __forceinline__ void sort_best(
   auto bin_of = [&](Rank rank) {
     return int(fminf(fmaxf(scale.distance(value_of(rank)) * bins_per_distance, 0.0f), BINS - 1));
   };
+#pragma unroll 1
   for (int at = threadIdx.x; at < count; at += THREADS) atomicAdd(cursors + bin_of(list[at]), 1u);
   __syncthreads();
   auto& pair = reinterpret_cast<Pack<u32, 2>*>(cursors)[threadIdx.x];
@@ -50,8 +51,10 @@ __device__ __forceinline__ void sort_best(
   u32 before = block_scan(sizes.at[0] + sizes.at[1], reinterpret_cast<u32*>(board.scan)).before;
   pair = {{before, before + sizes.at[0]}};
   __syncthreads();
+#pragma unroll 1
   for (int at = threadIdx.x; at < count; at += THREADS) binned[atomicAdd(cursors + bin_of(list[at]), 1u)] = list[at];
   __syncthreads();
+#pragma unroll 1
   for (int at = threadIdx.x; at < count; at += THREADS) {
     Rank rank = binned[at];
     int bin = bin_of(rank), start = bin ? cursors[bin - 1] : 0, end = cursors[bin], place = start;
@@ -77,8 +80,8 @@ struct Shortlist {
   template <class Scale> __device__ Shortlist(const Rank* sorted, int count, const Scale& scale, Noticeboard& board) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) ranks[i] = 2 * threadIdx.x + i < count ? sorted[2 * threadIdx.x + i] : 0;
-    u64 first = ranks[0] ? weight_of(scale, value_of(ranks[0])) : 0;
-    u64 second = ranks[1] ? weight_of(scale, value_of(ranks[1])) : 0;
+    u64 first = ranks[0] ? weight_of(scale, finite(value_of(ranks[0]))) : 0;
+    u64 second = ranks[1] ? weight_of(scale, finite(value_of(ranks[1]))) : 0;
     auto scanned = block_scan(first + second, board.scan);
     before[0] = scanned.before;
     before[1] = before[0] + first;

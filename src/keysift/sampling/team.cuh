@@ -7,6 +7,12 @@ constexpr int THREADS = 512;
 constexpr int WARPS = THREADS / WARP;
 constexpr int LARGEST_TEAM = 16;
 
+// Three 32-bit reductions, which are single instructions from sm_80 on.
+__device__ __forceinline__ u64 warp_sum(u64 value) {
+  u64 low = warp_reduce(u32(value) & 0xffffff, Plus()), middle = warp_reduce(u32(value >> 24) & 0xffffff, Plus());
+  return low + (middle << 24) + (u64(warp_reduce(u32(value >> 48), Plus())) << 48);
+}
+
 // Counts the bytes that other blocks have sent here. A store that signals it costs a fraction of a cluster barrier,
 // and leaves the L1 cache alone. Each use is `send` by the senders, then `receive` by every block.
 struct Doorbell {
@@ -54,7 +60,7 @@ struct Doorbell {
 
 struct Mailroom {
   u64 inboxes[2][LARGEST_TEAM * WARPS];
-  Doorbell doorbells[4];  // One for each inbox, and one for `collect`.
+  Doorbell doorbells[3];  // One for each inbox, and one for `collect`.
 };
 
 struct Team {
@@ -63,7 +69,9 @@ struct Team {
 
   __device__ explicit Team(Mailroom& mail) : mail(mail) {
     if (size == 1) return;
-    if (threadIdx.x < 3) mail.doorbells[threadIdx.x].install();
+    if (threadIdx.x == 0) {
+      for (Doorbell& doorbell : mail.doorbells) doorbell.install();
+    }
     __syncwarp();
     Doorbell::announce_installed();
   }
@@ -95,10 +103,11 @@ struct Team {
   }
 
   __device__ u64 sum(u64 of_thread) {
-    const u64* words = exchange(warp_reduce(of_thread, Plus()));
+    const u64* words = exchange(warp_sum(of_thread));
     u64 total = 0;
+#pragma unroll 1
     for (int at = lane_index(); at < warps(); at += WARP) total += words[at];
-    return warp_reduce(total, Plus());
+    return warp_sum(total);
   }
 
   // The word of the first block's first warp.
@@ -110,6 +119,7 @@ struct Team {
     if (size == 1) return;
     Doorbell& doorbell = mail.doorbells[2];
     if (rank > 0) {
+#pragma unroll 1
       for (int at = threadIdx.x; at < count; at += THREADS) doorbell.send(0, list + before + at, list[at]);
     }
     doorbell.receive(rank == 0 ? total - count : 0, 0);

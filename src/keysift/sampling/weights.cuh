@@ -11,6 +11,7 @@ constexpr f32 FULL_WEIGHT = 549755813888.0f;
 constexpr f32 LARGEST_FLOAT = 3.40282347e38f;
 
 __device__ __forceinline__ f32 infinity() { return __uint_as_float(INFINITY_BITS<f32>); }
+__device__ __forceinline__ f32 finite(f32 value) { return fminf(value, LARGEST_FLOAT); }
 __device__ __forceinline__ u32 key_of(f32 value) { return ordered<f32>(__float_as_uint(value)); }
 __device__ __forceinline__ f32 value_of_key(u32 key) { return __uint_as_float(from_ordered<f32>(key)); }
 
@@ -32,6 +33,8 @@ struct Prefix {
   __device__ explicit Prefix(Rank cut)
       : value(value_of(cut)), next_value(value_of(cut + (1 << INDEX_BITS))), index(index_of(cut)) {}
   __device__ bool holds(f32 x, int at) const { return x >= (at <= index ? value : next_value); }
+  // A token's value as a scale takes it: with no weight unless it is held.
+  __device__ f32 admit(f32 x, int at) const { return holds(x, at) ? finite(x) : -infinity(); }
 };
 
 // The cut that keeps the values of at least `exact`.
@@ -68,7 +71,7 @@ __device__ __forceinline__ u64 mass_needed(f32 p, u64 total) {
 
 // The two scales weigh the values of a row whose largest is `top`. Each has:
 // - `LOWEST`, the least value with any weight, and `all()`, the cut that keeps the tokens with weight;
-// - `share(x)`, from 0 to 1. Outside `all()` it is 0, unless `top` is infinite;
+// - `share(x)`, from 0 to 1, and 0 for NaN and below `LOWEST`. An infinite `top` counts as the largest float;
 // - `at_least(ratio)`, the cut that keeps the tokens weighing at least `ratio` times as much as the first;
 // - `distance(x)`, which never falls as x falls from `top`, roughly as the logarithm of the weight does.
 
@@ -90,15 +93,14 @@ struct ProbabilityScale {
 // Logits are halved first, so that no difference of two overflows.
 struct LogitScale {
   static constexpr f32 LOWEST = -LARGEST_FLOAT;
-  f32 top, temperature, shift, rate, least_exponent;
+  f32 top, temperature, shift, rate;
 
   __device__ LogitScale(f32 top, f32 temperature)
-      : top(top), temperature(temperature), shift(-0.5f * top), rate(fminf(2.88539008f / temperature, LARGEST_FLOAT)),
-        least_exponent(top == infinity() ? 0.0f : -64.0f) {}
+      : top(top), temperature(temperature), shift(-0.5f * finite(top)), rate(finite(2.88539008f / temperature)) {}
   __device__ Rank all() const { return cut_at(top == infinity() ? top : LOWEST); }
-  __device__ f32 share(f32 x) const { return power_of_two(fmaxf(fmaf(x, 0.5f, shift) * rate, least_exponent)); }
+  __device__ f32 share(f32 x) const { return power_of_two(fmaxf(fmaf(x, 0.5f, shift) * rate, -64.0f)); }
   __device__ Rank at_least(f64 ratio) const {
-    return cut_at_least(f64(top) + f64(fminf(temperature, LARGEST_FLOAT)) * natural_log(ratio));
+    return cut_at_least(f64(top) + f64(finite(temperature)) * natural_log(ratio));
   }
   __device__ f32 distance(f32 x) const { return -fmaf(x, 0.5f, shift); }
   __device__ f32 log_probability(f32 x, u64 mass) const {
