@@ -107,6 +107,7 @@ class Container(ABC):
 
             number = next(_handle_numbers)
             BY_HANDLE[number], self._handle = self, new_handle(number)
+            pickles.send_as_bytes(type(self))
 
     def _refuse_capture(self) -> None:
         """Call at the start of a write that may grow."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.abc
+import functools
 import importlib.util
 import json
 import sys
@@ -11,15 +11,23 @@ from typing import Any
 from keysift.storage import snapshot
 
 
-def reduce(container: Any) -> tuple[Any, ...]:
+def reduce(container: Any, as_tensors: bool = True) -> tuple[Any, ...]:
     taken = snapshot.take(container)
-    if taken.header["library"] == "torch" and taken.contents:
+    if as_tensors and taken.header["library"] == "torch" and taken.contents:
         return rebuild, (json.dumps(taken.header), taken.contents)  # As tensors, so that `map_location` moves them.
     from safetensors.numpy import save
 
     tensors, metadata = snapshot.to_tensors(taken)
     device = str(getattr(container.device, "platform", container.device) or "cpu")
     return rebuild, (metadata["keysift"], save(tensors), metadata["crc32"], device)
+
+
+@functools.cache
+def send_as_bytes(cls: type) -> None:
+    """PyTorch lends tensors to a worker process, and a snapshot's would be gone before the worker reads them."""
+    from multiprocessing.reduction import ForkingPickler
+
+    ForkingPickler.register(cls, functools.partial(reduce, as_tensors=False))
 
 
 def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu") -> Any:
@@ -40,7 +48,7 @@ def _allow(torch: Any) -> None:
     torch.serialization.add_safe_globals([rebuild])
 
 
-class _AfterTorchImport(importlib.abc.MetaPathFinder):
+class _AfterTorchImport:
     """Calls `_allow` when PyTorch has been imported, and then leaves `sys.meta_path`."""
 
     searching = False
