@@ -45,7 +45,7 @@ class TorchPlace(Place):
             and (dtype is None or _DTYPES.get(value.dtype) is dtype)
             and value.layout is torch.strided
             and value.is_contiguous()
-            and not (value.is_conj() or value.is_neg())
+            and (torch.compiler.is_dynamo_compiling() or not (value.is_conj() or value.is_neg()))
         ):
             return value
         return super().take(value, name, dtype)
