@@ -44,6 +44,6 @@ _allow_in_torch_load()
 
 def __getattr__(name: str) -> _ModuleType:
     """These modules import their library, so they are loaded at first use."""
-    if name in ("jax", "nn"):
+    if name in ("distributed", "jax", "nn"):
         return _importlib.import_module(f"keysift.{name}")
     raise AttributeError(f"module 'keysift' has no attribute {name!r}")

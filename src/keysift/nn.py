@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from keysift.arrays import as_count, as_dtype, place_of
+from keysift.arrays import as_count, as_dtype, place_of, place_on
+from keysift.distributed.team import Team
 from keysift.hashing import Indexer
+from keysift.hashing.arguments import take_mask
 from keysift.selection import TopK, segment_topk
 
 
@@ -37,6 +39,8 @@ class IdLookup(torch.nn.Module):
     Known ids always resolve. In training, unseen ids get the next free rows, where `admit` allows; in `eval()` none
     do. All others map to row `capacity`. `state_dict()` holds `keys`, `[capacity]`, and their `count`.
 
+    With a `process_group`, training calls are collective, and wait: all ranks number the ids of all ranks alike.
+
     >>> import torch
     >>> lookup = ks.nn.IdLookup(100)
     >>> lookup(torch.tensor([70, 10, 70])).tolist()
@@ -45,10 +49,11 @@ class IdLookup(torch.nn.Module):
     [1, 100]
     """
 
-    def __init__(self, capacity: int, *, key_dtype: Any = torch.int64) -> None:
+    def __init__(self, capacity: int, *, key_dtype: Any = torch.int64, process_group: Any = None) -> None:
         super().__init__()
         self.capacity = as_count(capacity, "capacity")
         self.key_dtype = getattr(torch, as_dtype(key_dtype, "key_dtype").name)
+        self._team = None if process_group is None else Team(process_group)
         default = torch.get_default_device()
         # The table is no buffer, because DistributedDataParallel overwrites those.
         self._indexer = Indexer(
@@ -56,13 +61,28 @@ class IdLookup(torch.nn.Module):
         )
 
     def forward(self, ids: torch.Tensor, admit: torch.Tensor | None = None) -> torch.Tensor:
-        if self.training and admit is None:
-            rows: torch.Tensor = self._indexer.insert(ids)
-        else:
-            if self.training:
-                self._indexer.insert(ids, mask=admit)
-            rows = self._indexer.lookup(ids)
-        return torch.where(rows < 0, self.capacity, rows)
+        if self.training and self._team is not None:
+            self._admit_together(self._team, ids, admit)
+        elif self.training and admit is not None:
+            self._indexer.insert(ids, mask=admit)
+        elif self.training:
+            return self._rows(self._indexer.insert(ids))
+        return self._rows(self._indexer.lookup(ids))
+
+    def _rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.where(ids < 0, self.capacity, ids)
+
+    @torch.compiler.disable
+    def _admit_together(self, team: Team, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
+        with team.step("IdLookup") as step:
+            unseen = Indexer(key_dtype=self.key_dtype, device=self._indexer.device)
+            place, wanted = place_on("torch", unseen.device), self._indexer.lookup(ids) < 0
+            admitted = take_mask(place, admit, tuple(wanted.shape))
+            unseen.insert(ids, mask=wanted if admitted is None else wanted & admitted)
+            keys = unseen.keys()
+            step.outgoing = [len(keys)] * team.size
+        if any(step.incoming):
+            self._indexer.insert(team.gather(keys, step.incoming))
 
     def extra_repr(self) -> str:
         return f"capacity={self.capacity}, key_dtype={self.key_dtype}"

@@ -17,7 +17,8 @@ from keysift.storage import snapshot
 def save(c: Any, path: str | os.PathLike[str]) -> None:
     """Write a container to one safetensors file. Waits for the GPU.
 
-    A save that fails or is killed leaves the previous file whole.
+    A save that fails or is killed leaves the previous file whole. A sharded container writes a folder, on all ranks
+    together.
 
     >>> import tempfile
     >>> ix = ks.Indexer()
@@ -27,11 +28,18 @@ def save(c: Any, path: str | os.PathLike[str]) -> None:
     ...     ks.load(f"{folder}/ids.safetensors").keys()
     array([70, 10])
     """
+    if hasattr(c, "_save_shards"):
+        c._save_shards(path)
+    else:
+        target = as_path(path)
+        write(snapshot.take(c), target)
+
+
+def write(taken: snapshot.Snapshot, target: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    target = _as_path(path)
-    tensors, metadata = snapshot.to_tensors(snapshot.take(c))
+    tensors, metadata = snapshot.to_tensors(taken)
     with replacing(target) as temporary:
         try:
             save_file(tensors, temporary, metadata)
@@ -48,7 +56,11 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
     """
     from safetensors import SafetensorError, safe_open
 
-    source = _as_path(path)
+    source, device = as_path(path), "cpu" if device is None else device
+    if source.is_dir():
+        from keysift.storage import folders
+
+        return folders.load_whole(source, device)
     source.open("rb").close()  # Raises the usual errors for a missing or unreadable file.
     try:
         with safe_open(source, "numpy") as file:
@@ -58,10 +70,10 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except SafetensorError as error:
         raise FormatError(f"{source} is truncated, or not a safetensors file: {error}") from error
-    return snapshot.from_tensors(tensors, metadata, "cpu" if device is None else device, str(source))
+    return snapshot.from_tensors(tensors, metadata, device, str(source))
 
 
-def _as_path(path: Any) -> Path:
+def as_path(path: Any) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
     return Path(os.fsdecode(path))

@@ -1,0 +1,62 @@
+"""Saving and loading under any number of ranks. `storage/folders.py` has the format."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from typing import Any
+
+from keysift.arrays import place_on
+from keysift.distributed.hash_map import ShardedHashMap
+from keysift.distributed.indexer import ShardedIndexer
+from keysift.distributed.sharded import Sharded
+from keysift.distributed.team import Team
+from keysift.runtime.dtypes import INT64
+from keysift.storage import files, folders
+
+
+def save(container: Sharded, path: Any) -> None:
+    team = container._team
+    stamp = team.gather_objects(uuid.uuid4().hex[:12])[0]
+    with team.step("save"):
+        folder = files.as_path(path)
+        pieces = folders.write_pieces(folder, f"{stamp}-{team.rank}", container._local)
+    everyones = [piece for pieces in team.gather_objects(pieces) for piece in pieces]
+    with team.step("commit"):
+        if team.rank == 0:
+            kind = "Indexer" if isinstance(container, ShardedIndexer) else "HashMap"
+            folders.commit(folder, folders.Manifest(kind, container._layout(), container.frozen, everyones))
+
+
+def load(path: str | os.PathLike[str], group: Any = None, device: Any = None) -> ShardedHashMap | ShardedIndexer:
+    """Open a folder that `keysift.save` wrote, under any number of ranks. Collective; waits for the GPU.
+
+    Every rank must see the folder. Entries go to `device`; by default the CPU, or this rank's GPU in an NCCL group.
+
+    >>> ix = ks.distributed.load("checkpoints/ids")  # doctest: +SKIP
+    """
+    team = Team(group)
+    with team.step("load"):
+        folder = files.as_path(path)
+        manifest = folders.read_manifest(folder)
+        place = place_on("torch", device or team.default_device() or "cpu")
+    layout, container = manifest.layout, None
+    if manifest.container == "Indexer":
+        container = ShardedIndexer(
+            group, key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=place.device
+        )
+    loaded = ShardedHashMap(group, **layout, device=place.device) if container is None else container
+
+    for first in range(0, len(manifest.pieces), team.size):
+        with team.step("read"):
+            keys = place.empty((0, *layout["key_shape"]), layout["key_dtype"] or INT64)
+            values = place.empty((0, *(layout["value_shape"] or ())), layout["value_dtype"] or INT64)
+            for piece in manifest.pieces[first + team.rank : first + team.rank + 1]:
+                keys, values = folders.read_piece(folder, manifest, piece, place.device)
+        loaded._restore_entries(keys, values)
+    folders.require_count(folder, manifest, len(loaded))
+    if container is not None:
+        folders.require_count(folder, manifest, len(container._by_id))
+    if manifest.frozen:
+        loaded.freeze()
+    return loaded

@@ -1,0 +1,117 @@
+"""A hash map over several ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keysift.arrays import Array, Place, as_flag
+from keysift.distributed.routing import Route
+from keysift.distributed.sharded import Sharded
+from keysift.hashing import Found, HashMap, arguments
+from keysift.hashing.operations import batch_shape
+from keysift.runtime.dtypes import BOOL, FLOAT32
+
+
+class ShardedHashMap(Sharded):
+    """A `HashMap` of PyTorch tensors that keeps each key on one rank of `group`, and always grows.
+
+    Its methods are collective, and wait for the GPU. They act as one map would on the ranks' batches in rank order.
+    Bad input on one rank raises on all.
+
+    >>> m = ks.distributed.ShardedHashMap()  # doctest: +SKIP
+    >>> m.insert(keys, 1, reduce="sum")  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        *,
+        capacity: int | None = None,
+        key_dtype: Any = None,
+        value_dtype: Any = None,
+        key_shape: tuple[int, ...] = (),
+        value_shape: tuple[int, ...] | None = None,
+        device: Any = None,
+        grow: bool = True,
+    ) -> None:
+        layout = {
+            "key_dtype": key_dtype,
+            "value_dtype": value_dtype,
+            "key_shape": key_shape,
+            "value_shape": value_shape,
+        }
+        super().__init__(group, capacity, grow, device, **layout)
+
+    def insert(
+        self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
+    ) -> Array | None:
+        """As `HashMap.insert`. Each rank reduces its own batch first, so a key is sent once."""
+        layout, place = self._agree_on_layout(keys, values), self._place_for(keys)
+        with self._team.step(f"insert(reduce={reduce!r}, return_won={return_won!r})") as step:
+            self._local._begin_write()
+            batch = HashMap(**layout or self._layout(), device=place.device)
+            # Rounding each rank's sum to 16 bits would lose what one map keeps.
+            wide = batch._value and batch._value.is_float and batch._value.size == 2 and reduce == "sum"
+            if layout and wide:
+                values = place.take(values, "values", batch._value)
+                batch = HashMap(**{**layout, "value_dtype": FLOAT32}, device=place.device)
+            won = batch.insert(keys, values, reduce=reduce, mask=mask, return_won=as_flag(return_won, "return_won"))
+            if layout is None:
+                return won
+            distinct, reduced = batch.items()
+            route = Route(self._team, step, place, distinct)
+
+        self._settle(layout, place)
+        mine, theirs = route.send_keys(), route.send(reduced)
+        if wide:
+            self._add_in_float32(place, mine, theirs)
+            return None
+        kept = self._local.insert(mine, theirs, reduce=reduce, return_won=return_won)
+        if won is None:
+            return None
+        winners = HashMap(key_shape=layout["key_shape"])
+        winners.insert(distinct, route.answer(kept))
+        return won & winners.get(keys)
+
+    def _add_in_float32(self, place: Place, keys: Array, partial_sums: Array) -> None:
+        sums = HashMap(**{**self._layout(), "value_dtype": FLOAT32}, device=place.device)
+        old, found = self._local.find(keys)
+        sums.insert(keys, old, mask=found)
+        sums.insert(keys, partial_sums, reduce="sum")
+        self._local.insert(keys, sums.get(keys).to(old.dtype))
+
+    def get(self, keys: Any, default: Any = None) -> Array:
+        """As `HashMap.get`."""
+        return self._find("get", keys, default)[0]
+
+    def find(self, keys: Any) -> Found:
+        """As `HashMap.find`."""
+        return Found(*self._find("find", keys, need_found=True))
+
+    def contains(self, keys: Any) -> Array:
+        """As `HashMap.contains`."""
+        return self._find("contains", keys, need_found=True)[1]
+
+    def erase(self, keys: Any, *, mask: Any = None) -> None:
+        """As `HashMap.erase`."""
+        local, place = self._local, self._place_for(keys)
+        with self._team.step("erase") as step:
+            if not self._settled or local._key is None:
+                return local.erase(keys, mask=mask)
+            local._begin_write()
+            keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
+            mask = arguments.take_mask(place, mask, batch_shape(keys.shape, local._key_shape))
+            if fits is not None:
+                mask = fits if mask is None else place.take(fits & mask, "mask", BOOL)
+            route = self._route(step, place, keys, mask)[0]
+        return local.erase(route.send_keys())
+
+    def items(self) -> tuple[Array, Array]:
+        """All ranks' keys and values, by ascending key, on every rank."""
+        whole = HashMap(key_shape=self._local._key_shape)
+        whole.insert(*self._gather_items("items"))
+        keys, values = whole.items()
+        return keys, values
+
+    def _restore_entries(self, keys: Array, values: Array) -> None:
+        self.insert(keys, values)

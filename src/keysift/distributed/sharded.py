@@ -1,0 +1,209 @@
+"""What the sharded containers share: a plain map of the keys that this rank owns, and lookups in it from afar."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeVar
+
+import torch
+
+from keysift.arrays import Array, Place, as_count, as_flag, place_on
+from keysift.distributed.routing import Route
+from keysift.distributed.team import Step, Team, as_bytes, from_bytes
+from keysift.hashing import HashMap, arguments
+from keysift.hashing.unique import number_alone
+from keysift.runtime.dtypes import BOOL, INT64
+
+S = TypeVar("S", bound="Sharded")
+_SLACK = 1.1
+"""Room for a rank's share of keys to be above the mean."""
+
+
+class Sharded:
+    def __init__(self, group: Any, capacity: int | None, grow: bool, device: Any, **options: Any) -> None:
+        self._team = Team(group)
+        with self._team.step(type(self).__name__):
+            if not as_flag(grow, "grow"):
+                raise ValueError("grow must be True: a sharded container always grows")
+            self._share = 0 if capacity is None else self._share_of(as_count(capacity, "capacity"))
+            device = self._team.default_device() if device is None else device
+            self._device = device if device is None else place_on("torch", device).device
+            # This one checks the options and keeps them, until the first write settles the rest.
+            self._local = HashMap(**options)
+        self._settled = False
+        if len(set(layouts := self._team.gather_objects(str(self._layout())))) > 1:
+            raise ValueError(f"all ranks must give the same dtypes and shapes, got {layouts} by rank")
+
+    # For subclasses
+
+    def _layout(self, table: HashMap | None = None) -> dict[str, Any]:
+        table = self._local if table is None else table
+        names = "key_dtype", "key_shape", "value_dtype", "value_shape"
+        return dict(zip(names, (table._key, table._key_shape, table._value, table._value_shape), strict=True))
+
+    def _place_for(self, keys: Any = None) -> Place:
+        return place_on("torch", self._device or (keys.device if isinstance(keys, torch.Tensor) else "cpu"))
+
+    def _agree_on_layout(self, keys: Any, values: Any) -> dict[str, Any] | None:
+        """The dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
+        if self._settled:
+            return self._layout()
+        with self._team.step("first write"):
+            trial = HashMap(**self._layout(), device=self._place_for(keys).device)
+            trial.insert(keys, values)
+        offers = self._team.gather_objects(self._layout(trial))
+        return next((offer for offer in offers if None not in offer.values()), None)
+
+    def _settle(self, layout: dict[str, Any], place: Place) -> None:
+        if not self._settled:
+            self._local = HashMap(self._share, **layout, device=place.device)
+            self._device, self._settled = place.device, True
+
+    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None) -> tuple[Route, Array, Array]:
+        """The route of a batch's distinct keys; those keys; and each entry's number among them, -1 if masked."""
+        table, numbers, _ = number_alone(place, keys, self._local._key_shape, mask)
+        distinct = table.keys(table.count())
+        return Route(self._team, step, place, distinct), distinct, numbers
+
+    def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
+        """Values, and whether each key was found where that is needed, in three collectives."""
+        local, place = self._local, self._place_for(keys)
+        with self._team.step(call) as step:
+            if not self._settled:
+                empty = HashMap(**self._layout(), device=place.device)
+                values, found = empty.find(keys)
+                return empty.get(keys, default) if call == "get" else values, found
+            assert local._key and local._value
+            keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
+            route, distinct, numbers = self._route(step, place, keys, fits)
+            shape = (*numbers.shape, *(local._value_shape or ()))
+            if default is not None:
+                default = place.take(default, "default", local._value)
+                if default.ndim and default.shape not in (shape, local._value_shape):
+                    raise ValueError(f"default must be a scalar, one value, or of shape {shape}; got {default.shape}")
+            step.flag = need_found or default is not None
+
+        if step.flag:
+            values, found = local.find(route.send_keys())
+            both = route.answer(torch.cat([as_bytes(values), as_bytes(found)], 1))
+            values, found = from_bytes(both[:, :-1].clone(), values), both[:, -1] != 0
+        else:
+            values, found = route.answer(local.get(route.send_keys())), None
+        if fits is not None:  # Number -1 reads a last row that is missing.
+            values = place.concatenate([values, self._missing(place)])
+            found = found if found is None else place.concatenate([found, place.full((1,), False, BOOL)])
+            numbers = numbers % (len(distinct) + 1)
+        values = place.select(values, numbers.reshape(-1)).reshape(shape)
+        if found is not None:
+            found = found[numbers]
+            if default is not None:
+                values = place.where(found.reshape((*found.shape, *[1] * (len(shape) - found.ndim))), values, default)
+        return values, found
+
+    def _missing(self, place: Place) -> Array:
+        """One row of what `get` gives for a missing key."""
+        empty = HashMap(**self._layout(), device=place.device)
+        return empty.get(place.full((1, *self._local._key_shape), 0, empty._key or INT64))
+
+    def _gather_items(self, call: str) -> tuple[Array, Array]:
+        """All ranks' keys and values, in no particular order."""
+        local = self._local if self._settled else HashMap(**self._layout(), device=self._place_for().device)
+        keys, values = local.items()
+        counts = self._team.counts(call, len(keys))
+        return self._team.gather(keys, counts), self._team.gather(values, counts)
+
+    def _share_of(self, count: int) -> int:
+        return count if self._team.size == 1 else math.ceil(_SLACK * count / self._team.size)
+
+    def _tables(self) -> list[HashMap]:
+        return [self._local]
+
+    def _on_every_table(self, call: str, *arguments: Any) -> None:
+        with self._team.step(call):
+            pass
+        for table in self._tables():
+            getattr(table, call)(*arguments)
+
+    def _save_shards(self, path: Any) -> None:
+        from keysift.distributed.checkpoints import save
+
+        save(self, path)
+
+    # For users
+
+    def __len__(self) -> int:
+        """The entries on all ranks. Collective."""
+        return sum(self._team.counts("len", len(self._local)))
+
+    @property
+    def size(self) -> Array:
+        """`len`, as a 0-d tensor. Collective."""
+        return self._place_for().full((), len(self), INT64)
+
+    @property
+    def overflowed(self) -> Array:
+        """False, as a 0-d tensor: a sharded container always grows. Does not wait."""
+        return self._place_for().full((), False, BOOL)
+
+    @property
+    def capacity(self) -> int:
+        """The room on all ranks. Collective."""
+        return sum(self._team.counts("capacity", max(self._share, self._local.capacity)))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held on all ranks. Collective."""
+        return sum(self._team.counts("nbytes", sum(table.nbytes for table in self._tables())))
+
+    @property
+    def device(self) -> Any:
+        """Where this rank's entries live; `None` until that is settled. Does not wait."""
+        return self._device
+
+    @property
+    def frozen(self) -> bool:
+        """Whether `freeze` is in force. Does not wait."""
+        return self._local.frozen
+
+    def reserve(self, n: int) -> None:
+        """Make room for `n` entries in all. Collective."""
+        with self._team.step("reserve"):
+            share = self._share_of(as_count(n, "n"))
+            for table in self._tables():
+                table.reserve(share)
+        self._share = max(self._share, share)
+
+    def clear(self) -> None:
+        """Remove all entries. Collective."""
+        self._on_every_table("clear")
+
+    def freeze(self) -> None:
+        """Repack the table for reading; a write then raises `FrozenError`. Collective."""
+        self._on_every_table("freeze")
+
+    def unfreeze(self) -> None:
+        """Allow writes again. Collective."""
+        self._on_every_table("unfreeze")
+
+    def to(self: S, device: Any) -> S:
+        """A copy with this rank's entries on a device. Collective."""
+        with self._team.step("to"):
+            moved = self._moved(place_on("torch", device).device)
+        return moved
+
+    def _moved(self: S, device: torch.device | None) -> S:
+        moved = object.__new__(type(self))
+        moved.__dict__.update(self.__dict__, _device=device, _local=self._local.to(device or "cpu"))
+        return moved
+
+    def __copy__(self: S) -> S:
+        return self._moved(self._device)
+
+    def __deepcopy__(self: S, memo: dict[int, Any]) -> S:
+        return self.__copy__()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"one rank holds only part of a {type(self).__name__}; save it with keysift.save on all ranks")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(rank {self._team.rank} of {self._team.size} holds {self._local!r})"
