@@ -17,7 +17,7 @@ import keysift
 from benchmarks.harness import LIMIT, OURS, Result
 from keysift.runtime import pool
 
-FAMILIES = ("hashing", "merging", "queueing", "selection", "sampling")
+FAMILIES = ("hashing", "merging", "queueing", "selection", "sampling", "overheads", "jax", "distributed")
 PACKAGES = ("numpy", "numba", "torch", "jax", "pandas", "cuda-bindings", "torch-geometric", "xtructure")
 
 

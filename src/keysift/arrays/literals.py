@@ -33,6 +33,8 @@ def to_array(value: Any, name: str, dtype: DType | None) -> NDArray[Any]:
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, got nested lists of unequal lengths") from error
     if dtype is not None and dtype.kind == "o":
+        if isinstance(dtype.native, np.dtype) and dtype.native.kind in "USV" and not np.can_cast(array, dtype.native):
+            raise TypeError(f"{name} is {array.dtype}, which {dtype} cannot hold without loss")
         return array
     # NumPy rounds large integers that share a list with floats, or that no single integer type holds.
     if array.dtype == object or (array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any()):

@@ -49,9 +49,9 @@ def _spec(array: Array) -> Spec:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordinal: int | None, donate: bool) -> Any:
-    """A jitted function of (state, inputs) that gives (state, outputs). `ordinal` is the GPU to plan for."""
+    """A jitted function of (state, inputs, arrays to wait for) that gives (state, outputs). `ordinal` is the GPU to plan for."""
 
-    def call_operation(state: list[Array], inputs: list[Array | None]) -> tuple[list[Array], list[Array | None]]:
+    def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
         arrays = [*state, *inputs]
         call = xla.Call(
             operation, options, [array if array is None else _spec(array) for array in arrays], len(state), scalars
@@ -63,7 +63,7 @@ def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordi
             [jax.ShapeDtypeStruct(spec.shape, _native(spec.dtype, "the result")) for spec in specs],
             vmap_method="sequential",
             input_output_aliases={position: position for position in range(len(state))},
-        )(*jax.tree.leaves(arrays), call=np.int64(call.name))
+        )(*jax.tree.leaves(arrays), *after, call=np.int64(call.name))
         outputs = iter(results[len(state) :])
         return list(results[: len(state)]), [spec and next(outputs) for spec in call.outputs]
 
@@ -100,12 +100,17 @@ class JaxPlace(Place):
     library = "jax"
     compiles_scalars = True
 
-    def __init__(self, device: Any, owns_state: bool) -> None:
+    def __init__(self, device: Any, owns_state: bool, after: Sequence[Array] = ()) -> None:
         """With `owns_state`, an update may destroy the old state; without, it leaves that to `jax.jit`'s donation."""
         self.device = device
         self.on_gpu = device.platform != "cpu"
         self._ordinal = device.local_hardware_id if self.on_gpu else None
         self._owns_state = owns_state
+        self._after = [self.detach(array) for array in after]
+
+    def after(self, arrays: Sequence[Array]) -> JaxPlace:
+        """This place, with operations that run only once `arrays` are computed."""
+        return JaxPlace(self.device, self._owns_state, arrays) if arrays else self
 
     @property
     def index_dtype(self) -> DType:  # type: ignore[override]
@@ -168,7 +173,7 @@ class JaxPlace(Place):
     ) -> list[Array]:
         function = _compiled(operation, options, tuple(scalars), self._ordinal, self._owns_state)
         with jax.default_device(self.device):
-            state[:], outputs = function(state, [self.detach(array) for array in inputs])
+            state[:], outputs = function(state, [self.detach(array) for array in inputs], self._after)
         return list(outputs)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -236,13 +241,13 @@ def eagerly(container: str, arguments: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _place(device: Any, owns_state: bool) -> Place:
+def _place(device: Any, owns_state: bool) -> JaxPlace:
     if device.platform != "cpu" and "cuda" not in device.client.platform_version.lower():
         raise ValueError(f"{device} is a device that keysift does not support; use the CPU or an NVIDIA GPU")
     return JaxPlace(device, owns_state)
 
 
-def place_of(array: Any, name: str, owns_state: bool = True) -> Place:
+def place_of(array: Any, name: str, owns_state: bool = True) -> JaxPlace:
     if isinstance(array, jax.core.Tracer):
         return place_on(None, owns_state=False)
     devices = array.devices()
@@ -251,7 +256,7 @@ def place_of(array: Any, name: str, owns_state: bool = True) -> Place:
     return _place(next(iter(devices)), owns_state)
 
 
-def place_on(device: Any, owns_state: bool = True) -> Place:
+def place_on(device: Any, owns_state: bool = True) -> JaxPlace:
     """On a `jax.Device`, or one named as `"cpu"` or `"cuda:1"`, or the default one."""
     device = jax.config.jax_default_device if device is None else device
     if not isinstance(device, jax.Device):

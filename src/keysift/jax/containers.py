@@ -1,0 +1,133 @@
+"""The three containers. Each method means what that of the mutable container does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from keysift import hashing, queueing
+from keysift.arrays import Array, on_jax, trees
+from keysift.jax.pytree import Immutable
+
+
+class HashMap(Immutable):
+    """`keysift.HashMap` with `grow=False`, as a pytree. Writes return the new map first. Only `items` waits.
+
+    Inside a loop, or when donated, a write reuses the old map's memory; otherwise the old map stays valid.
+
+    >>> m = ks.jax.HashMap(8, key_dtype="int32", value_dtype="float32")
+    >>> m = m.insert([7, 7], [1.0, 2.0], reduce="sum")
+    >>> m.get([7, 5]).tolist()
+    [3.0, nan]
+    """
+
+    __slots__ = ()
+    _MUTABLE = hashing.HashMap
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        key_dtype: Any,
+        value_dtype: Any,
+        key_shape: tuple[int, ...] = (),
+        value_shape: tuple[int, ...] = (),
+    ) -> None:
+        shapes = {"key_shape": key_shape, "value_shape": () if value_shape is None else value_shape}
+        self._create(capacity, key_dtype=key_dtype, value_dtype=value_dtype, **shapes)
+
+    def insert(
+        self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
+    ) -> Any:
+        """The new map, or `(map, won)`."""
+        changed, won = self._write("insert", keys, values, reduce=reduce, mask=mask, return_won=return_won)
+        return (changed, won) if return_won else changed
+
+    def erase(self, keys: Any, *, mask: Any = None) -> HashMap:
+        """The map without `keys`."""
+        return self._write("erase", keys, mask=mask)[0]
+
+    def get(self, keys: Any, default: Any = None) -> Array:
+        """The values of `keys`."""
+        return self._read("get", keys, default)
+
+    def find(self, keys: Any) -> hashing.Found:
+        """The values of `keys`, and whether each is present."""
+        return hashing.Found(*self._read("find", keys))
+
+    def contains(self, keys: Any) -> Array:
+        """Whether each key is present."""
+        return self._read("contains", keys)
+
+    def items(self) -> tuple[Array, Array]:
+        """All keys and their values, by ascending key. Waits for the GPU, and so cannot be traced."""
+        keys, values = self._open().items()
+        return keys, values
+
+
+class Indexer(Immutable):
+    """`keysift.Indexer` with `grow=False`, as a pytree. `insert` returns the new indexer first. Only `keys` waits.
+
+    >>> ix, ids = ks.jax.Indexer(8, key_dtype="int32").insert([70, 10, 70])
+    >>> ids.tolist(), ix.lookup([10, 5]).tolist()
+    ([0, 1, 0], [1, -1])
+    """
+
+    __slots__ = ()
+    _MUTABLE = hashing.Indexer
+
+    def __init__(self, capacity: int, *, key_dtype: Any, key_shape: tuple[int, ...] = ()) -> None:
+        self._create(capacity, key_dtype=key_dtype, key_shape=key_shape)
+
+    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> tuple[Any, ...]:
+        """`(indexer, ids)`, or `(indexer, ids, new)`."""
+        changed, result = self._write("insert", keys, mask=mask, return_new=return_new)
+        return (changed, *result) if return_new else (changed, result)
+
+    def lookup(self, keys: Any) -> Array:
+        """The ids of `keys`; -1 for unknown ones."""
+        return self._read("lookup", keys)
+
+    def decode(self, ids: Any) -> Array:
+        """The keys of `ids`; zeros where an id has none."""
+        return self._read("decode", ids)
+
+    def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
+        """The slices of `table` at the ids of `keys`. It can be traced only with a `default`."""
+        return self._open().index_select(table, keys, dim, default=default)
+
+    def keys(self) -> Array:
+        """All keys, by id. Waits for the GPU, and so cannot be traced."""
+        return self._open().keys()
+
+
+class PriorityQueue(Immutable):
+    """`keysift.PriorityQueue` with `grow=False`, as a pytree. Writes return the new queue first. No call waits.
+
+    Without `value_like` it holds keys alone.
+
+    >>> q = ks.jax.PriorityQueue(8, key_dtype="float32", value_like=0).push([3.0, 1.0], [30, 10])
+    >>> q, popped = q.pop(1)
+    >>> popped.values.tolist(), len(q)
+    ([10], 1)
+    """
+
+    __slots__ = ()
+    _MUTABLE = queueing.PriorityQueue
+
+    def __init__(self, capacity: int, *, key_dtype: Any, value_like: Any = None, largest: bool = False) -> None:
+        place = on_jax.place_on(None)
+        leaves, structure = trees.flatten(value_like)
+        examples = trees.unflatten(structure, [place.take(leaf, "value_like") for leaf in leaves])
+        self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest)
+
+    def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> PriorityQueue:
+        """The queue with these entries added; if it is full, its best `capacity` ones."""
+        return self._write("push", keys, values, mask=mask)[0]
+
+    def pop(self, n: int, *, limit: Any = None) -> tuple[PriorityQueue, queueing.Popped]:
+        """The queue without its `n` best entries, and those entries."""
+        return self._write("pop", n, limit=limit)
+
+    def peek(self, n: int) -> queueing.Popped:
+        """The `n` best entries."""
+        return queueing.Popped(*self._read("peek", n))

@@ -1,0 +1,140 @@
+"""A fixed container as an immutable pytree, whose leaves are its state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from keysift.arrays import Array, Place, on_jax, place_on
+from keysift.container import Container
+from keysift.storage import pickles
+
+T = TypeVar("T", bound="Immutable")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A mutable container without its state. Those with equal settings share their traces."""
+
+    settings: tuple[Any, ...]
+    shell: Container = dataclasses.field(compare=False, repr=False)
+
+
+class Immutable:
+    """Each call lends the state to a mutable container, and reads the new state back from it.
+
+    XLA copies a state before a write unless the write depends on every read of it. So within one trace, the results
+    of reads are kept, and the write takes them as operands that it ignores.
+    """
+
+    __slots__ = ("_read_results", "_state", "_static", "_trace")
+    _MUTABLE: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, lambda self: (self._state, self._static), cls._assemble)
+
+    def _create(self, capacity: int, **options: Any) -> None:
+        for name, value in options.items():
+            if name.endswith("dtype") and value is None:
+                raise TypeError(f"{name} must be a dtype, got None")
+        container = self._MUTABLE(capacity, grow=False, **options)
+        container._library = "jax"
+        container._allocate_in(on_jax.place_on(None, owns_state=False))
+        self._absorb(container)
+
+    def _absorb(self, container: Container) -> None:
+        self._hold(_Static(container._signature(), container._over(container._place, ())), container._arrays())
+
+    def _hold(self, static: _Static, state: Sequence[Array]) -> None:
+        self._static, self._state = static, tuple(state)
+        self._trace = get_opaque_trace_state() if isinstance(state[0], jax.core.Tracer) else None
+        self._read_results: list[Array] = []
+
+    @classmethod
+    def _assemble(cls: type[T], static: _Static, state: Sequence[Array]) -> T:
+        built = object.__new__(cls)
+        built._hold(static, state)
+        return built
+
+    def _open(self, after: Sequence[Array] = ()) -> Any:
+        place = on_jax.place_of(self._state[0], "the container", owns_state=False)
+        return self._static.shell._over(place.after(after), self._state)
+
+    def _read(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        member = getattr(self._open(), name)
+        result = member(*arguments, **keywords) if callable(member) else member
+        if self._trace is not None and self._trace == get_opaque_trace_state():
+            result = jax.lax.optimization_barrier(result)  # Or XLA may fuse the read into a later use.
+            self._read_results += jax.tree.leaves(result)
+        return result
+
+    def _write(self: T, name: str, *arguments: Any, **keywords: Any) -> tuple[T, Any]:
+        container = self._open(self._read_results)
+        result = getattr(container, name)(*arguments, **keywords)
+        return self._assemble(self._static, container._arrays()), result
+
+    def _snapshot(self) -> tuple[str, str, dict[str, Any], dict[str, Array]]:
+        name, library, settings, contents = self._open()._snapshot()
+        return f"jax.{name}", library, settings, contents
+
+    @classmethod
+    def _restore(cls: type[T], settings: dict[str, Any], contents: dict[str, Array], place: Place) -> T:
+        if settings["grow"] or settings.get("frozen") or not contents or place.library != "jax":
+            raise ValueError("an immutable container must be a fixed JAX one, with its dtypes settled")
+        restored = object.__new__(cls)
+        restored._absorb(cls._MUTABLE._restore(settings, contents, place))
+        return restored
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduce(self)
+
+    def __len__(self) -> int:
+        """The number of entries. Waits for the GPU; inside `jit`, use `size`."""
+        return int(self.size)
+
+    def __repr__(self) -> str:
+        if not isinstance(self._state[0], jax.Array) or isinstance(self._state[0], jax.core.Tracer):
+            return f"jax.{type(self).__name__}(capacity={self.capacity}, traced)"
+        return f"jax.{self._open()!r}"
+
+    @property
+    def size(self) -> Array:
+        """The number of entries, as a 0-d array. Does not wait for the GPU."""
+        return self._read("size")
+
+    @property
+    def overflowed(self) -> Array:
+        """Whether an entry did not fit since `clear`, as a 0-d array. Does not wait for the GPU."""
+        return self._read("overflowed")
+
+    @property
+    def capacity(self) -> int:
+        """The most entries that it holds."""
+        return self._static.shell._capacity
+
+    @property
+    def device(self) -> Any:
+        """Where the entries live."""
+        return self._open().device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the container holds."""
+        return sum(array.size * array.dtype.itemsize for array in self._state)
+
+    def clear(self: T) -> T:
+        """An empty container of the same kind. Does not wait for the GPU."""
+        return self._write("clear")[0]
+
+    def to(self: T, device: Any) -> T:
+        """A copy on a device. Waits for the GPU.
+
+        Use this and not `jax.device_put` between the CPU and a GPU, whose kernels lay out the state differently.
+        """
+        place = place_on("jax", device)
+        *_, settings, contents = self._snapshot()
+        return self._restore(settings, {name: place.take(array, name) for name, array in contents.items()}, place)
