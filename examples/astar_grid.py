@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from batched_astar import BatchedAStar, pick_device, read_lines, split_fields
+from batched_astar import BatchedAStar, as_number, as_whole_numbers, pick_device, read_lines, split_fields
 
 # Costs are fixed-point, so that equally long paths tie whatever the order of their moves.
 STRAIGHT = 2**32
@@ -81,11 +81,10 @@ def read_map(path: Path) -> list[str]:
 
 
 def read_problem(fields: list[str], rows: list[str]) -> Problem:
-    try:
-        width, height, x0, y0, x1, y1 = map(int, fields[2:][-7:-1])
-        length = float(fields[-1].replace(",", "."))
-    except ValueError:
-        raise ValueError("expected bucket, map, width, height, start x, start y, goal x, goal y, length") from None
+    numbers, length = as_whole_numbers(fields[2:][-7:-1]), as_number(fields[-1])
+    if len(numbers) != 6 or length is None:
+        raise ValueError(f"expected bucket, map, width, height, start x, y, goal x, y, length; got {fields}")
+    width, height, x0, y0, x1, y1 = numbers
     if (width, height) != (len(rows[0]), len(rows)):
         raise ValueError(f"it is for a {width} x {height} map, not {len(rows[0])} x {len(rows)}")
     for x, y in (x0, y0), (x1, y1):
@@ -100,7 +99,7 @@ def read_scenarios(path: Path, rows: list[str]) -> list[Problem]:
     problems: list[Problem] = []
     for number, line in read_lines(path):
         fields = split_fields(line)
-        if problems or sum(field.isdecimal() for field in fields) > 3:
+        if problems or len(as_whole_numbers(fields)) > 3:
             try:
                 problems.append(read_problem(fields, rows))
             except ValueError as error:

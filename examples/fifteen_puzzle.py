@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from batched_astar import BatchedAStar, pick_device, read_lines, split_fields
+from batched_astar import BatchedAStar, as_whole_numbers, pick_device, read_lines, split_fields
 
 # A board is one int64, with the tile of square s in bits 4s to 4s + 3.
 NIBBLE_ONES = 0x1111111111111111
@@ -96,7 +96,7 @@ def read_puzzles(path: Path) -> list[Puzzle]:
     puzzles: list[Puzzle] = []
     for line_number, line in read_lines(path):
         fields = split_fields(line)
-        numbers = [int(field) for field in fields if field.isdecimal()]
+        numbers = as_whole_numbers(fields)
         if not puzzles and 2 * len(numbers) <= len(fields):
             continue
         if len(numbers) != len(fields) or not 16 <= len(numbers) <= 18:

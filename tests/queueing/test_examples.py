@@ -68,7 +68,7 @@ def test_grid_reports_a_wrong_length_and_cuts_no_corner(run):
     [
         "\ufeffversion 1\r\n\r\n0\tmy map.map\t4\t3\t0\t0\t2\t2\t4.0\r\n",
         "bucket;map;w;h;x;y;x;y;length\n;;;\n0;m;4;3;0;0;2;2;4,00",
-        '0,"m",4,3,0,0,2,2,4.0\n'.encode("utf-16"),
+        '0,"m",4.0,3.0,0,0,2,2,4.0\n'.encode("utf-16"),
     ],
 )
 def test_grid_reads_files_as_people_save_them(run, scenarios):
@@ -85,6 +85,7 @@ def test_grid_reads_files_as_people_save_them(run, scenarios):
         (ROOM + "....", "", "4 rows, but height is 3"),
         (ROOM, "version 1", "no problems"),
         (ROOM, "0 m 4 3 0 0 2 2", "file1:1: expected bucket"),
+        (ROOM, "0 m 4 3 0 0 2 2 nan", "file1:1: expected bucket"),
         (ROOM, "0 m 9 9 0 0 2 2 4", "for a 9 x 9 map"),
         (ROOM, "0 m 4 3 1 0 2 2 4", "(1, 0) is not an open cell"),
     ],
