@@ -130,7 +130,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     wide = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     lines = enumerate((line.strip() for line in unicodedata.normalize("NFKC", text).splitlines()), start=1)
-    return [(number, line) for number, line in lines if split_fields(line) and line[0] not in "#`"]
+    return [(number, line) for number, line in lines if split_fields(line) and not re.match(r"#\s|```", line)]
 
 
 def split_fields(line: str) -> list[str]:
