@@ -1,4 +1,4 @@
-"""The queue's launchers and kernels for the CPU. Each write is one kernel, so no interrupt can split it."""
+"""The queue's launchers and kernels for the CPU."""
 
 from __future__ import annotations
 
@@ -26,15 +26,20 @@ def _rank(keys: Array, order: Order, ranks: Array) -> None:
 
 @jit.kernel
 def _push(
-    runs: cpu_runs.Runs, free: Array, records: int, fields: Array, ranks: Array, mask: Array, capacity: int, chunk: int
+    runs: cpu_runs.Runs,
+    free: Array,
+    records: int,
+    fields: Array,
+    ranks: Array,
+    mask: Array,
+    capacity: int,
+    scratch: tuple[Array, Array, Array, Array],
 ) -> None:
     header = runs[0]
-    chunk = min(chunk, len(ranks))
-    chunk_ranks, chunk_slots = np.empty(2 * chunk, ranks.dtype), np.empty(2 * chunk, np.uint32)
-    rows, counts = np.empty(chunk, np.int64), np.empty(256, np.uint32)
-    for first in range(0, len(ranks), chunk):
-        count = 0
-        for row in range(first, min(first + chunk, len(ranks))):
+    rows, chunk_ranks, chunk_slots, counts = scratch
+    for first in range(0, len(ranks), len(rows)):
+        count = np.int64(0)
+        for row in range(first, min(first + len(rows), len(ranks))):
             rows[count], chunk_ranks[count] = row, ranks[row]
             count += len(mask) == 0 or mask[row] != 0
 
@@ -56,11 +61,17 @@ def _push(
 
 
 @jit.kernel
-def _take(runs: cpu_runs.Runs, free: Array, records: int, fields: Array, n: int, limit: Array, remove: bool) -> int:
+def _take(
+    runs: cpu_runs.Runs,
+    free: Array,
+    records: int,
+    fields: Array,
+    limit: Array,
+    remove: bool,
+    scratch: tuple[Array, ...],
+) -> int:
     header = runs[0]
-    n = min(n, header[SIZE])
-    slots, rows = np.empty(n, np.uint32), np.arange(n)
-    heads, ends = np.empty(len(runs[1]) - 1, np.int64), np.empty(len(runs[1]) - 1, np.int64)
+    rows, slots, heads, ends = scratch
     count: int = cpu_runs.take_best(runs, limit[0], slots, heads, ends, remove)
     move_records(records, fields, slots, rows, count, False)
     if remove:
@@ -101,7 +112,14 @@ def push(form: Form, header: Buffer, storage: Buffer, keys: Buffer, mask: Buffer
         geometry = geometry_of(form)
         state = _open(geometry, header, storage, (keys, *leaves))
         flags = _NO_MASK if mask is None else mask.bits
-        _push(*state, _ranks(geometry, keys.bits), flags, geometry.form.capacity, geometry.chunk)
+        ranks, chunk = _ranks(geometry, keys.bits), min(geometry.chunk, keys.size)
+        scratch = (
+            np.empty(chunk, "i8"),
+            np.empty(2 * chunk, ranks.dtype),
+            np.empty(2 * chunk, "u4"),
+            np.empty(256, "u4"),
+        )
+        _push(*state, ranks, flags, geometry.form.capacity, scratch)
 
 
 def _pop_or_peek(
@@ -115,7 +133,9 @@ def _pop_or_peek(
         bound = _ranks(geometry, np.array([limit_bits]).astype(f"u{geometry.form.key_dtype.size}"))
     else:
         bound = np.array([geometry.rank_dtype.highest], f"u{geometry.rank_dtype.size}")
-    count = _take(*_open(geometry, header, storage, tuple(arrays)), n, bound, remove)
+    most, levels = min(n, geometry.form.capacity), len(geometry.rooms)
+    scratch = np.arange(most, dtype="i8"), np.empty(most, "u4"), np.empty(levels, "i8"), np.empty(levels, "i8")
+    count = _take(*_open(geometry, header, storage, tuple(arrays)), bound, remove, scratch)
     flags = valid.bits
     flags[:count] = 1
     if count < n:

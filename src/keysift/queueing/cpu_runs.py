@@ -103,11 +103,13 @@ def add(runs: Runs, new_ranks: Array, new_slots: Array) -> None:
     while target and _length(runs, target) + arriving > _room(runs, target):
         arriving = _length(runs, target)
         target -= 1
-    for level in range(target, last):
-        begin, end = _span(runs, level + 1)
-        _absorb(runs, level, ranks[begin:end], slots[begin:end])
-        header[_BEGIN + 3 * (level + 1)] = header[_END + 3 * (level + 1)]
-    _absorb(runs, last, new_ranks, new_slots)
+    for level in range(target, last + 1):
+        newer = new_ranks, new_slots
+        if level < last:
+            begin, end = _span(runs, level + 1)
+            newer = ranks[begin:end], slots[begin:end]
+            header[_BEGIN + 3 * (level + 1)] = header[_END + 3 * (level + 1)]
+        _absorb(runs, level, *newer)
 
 
 @jit.helper
@@ -126,8 +128,7 @@ def drop_worst(runs: Runs) -> int:
 
 @jit.helper
 def take_best(runs: Runs, limit: int, taken: Array, heads: Array, ends: Array, remove: bool) -> int:
-    """Lists the slots of the best entries up to a rank of `limit`, and returns how many. `taken` is no longer than
-    the queue; `heads` and `ends` are scratch."""
+    """Lists the slots of the best entries up to a rank of `limit`, and counts them. `heads` and `ends` are scratch."""
     header, _, ranks, slots = runs
     for level in range(len(heads)):
         heads[level], ends[level] = _span(runs, level)
