@@ -9,12 +9,12 @@ from typing import Any
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CHUNK, MAX_LEVELS, OVERFLOWED, Form, Geometry, geometry_of
 from keysift.runtime.dtypes import to_signed
 from keysift.runtime.gpu import Gpu, Kernel
-from keysift.runtime.operation import Plan, Spec, ceil_div
+from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 
-PUSH_THREADS = 768
+PUSH_THREADS = 640
 POP_THREADS = 256
 PUSH_OVERLAP = False
-POP_OVERLAP = True
+POP_OVERLAP = False
 
 
 def _load(gpu: Gpu, name: str, geometry: Geometry) -> Kernel:
@@ -38,11 +38,24 @@ def plan_push(gpu: Gpu, form: Form, header: Spec, storage: Spec, keys: Spec, *ot
     blocks = gpu.multiprocessors if n else 0
     run = _load(gpu, "push", geometry).configure(blocks, PUSH_THREADS, cooperative=True, overlap=PUSH_OVERLAP)
     queue, sizes, chunk = _queue_argument(geometry), _field_sizes(geometry), geometry.chunk
+    layout = Layout()
+    tiles, dropped = layout.add(MAX_CHUNK * (geometry.rank_dtype.size + 4) + 256), layout.add(4 * MAX_LEVELS)
 
     def launch(stream: int, workspace: int, header: int, storage: int, keys: int, mask: int, *leaves: int) -> None:
-        run(stream, *queue(header, storage), mask, n, chunk, workspace, keys, *leaves, *sizes)
+        run(
+            stream,
+            *queue(header, storage),
+            mask,
+            n,
+            chunk,
+            workspace + tiles,
+            workspace + dropped,
+            keys,
+            *leaves,
+            *sizes,
+        )
 
-    return Plan(launch, MAX_CHUNK * (geometry.rank_dtype.size + 4) + 256)
+    return Plan(launch, layout.nbytes)
 
 
 def _plan_pop_or_peek(remove: bool, gpu: Gpu, options: tuple[Form, int], *inputs: Spec | None) -> Plan:

@@ -1,37 +1,34 @@
 // Merging one level's run into the level before it.
 #pragma once
-#include "queueing/state.cuh"
+#include "queueing/search.cuh"
 #include "runtime/sync.cuh"
 #include "sorting/block_sort.cuh"
 
-constexpr int PUSH_THREADS = 768;
+constexpr int PUSH_THREADS = 640;
 constexpr int PUSH_WARPS = PUSH_THREADS / WARP;
 
-// A rank with its slot; or, in a batch, with its row.
 template <class Rank> struct alignas(2 * sizeof(Rank)) Pair {
   Rank rank;
-  u32 index;
+  u32 slot;
 };
 
 struct ByRank {
   template <class Rank> __device__ bool operator()(Pair<Rank> a, Pair<Rank> b) const { return a.rank < b.rank; }
 };
 
-// Each block of a push keeps its own copy of the contents, and all make the same changes to it.
-template <class Rank> struct PushShared {
-  static constexpr int MERGE_ITEMS = sizeof(Rank) == 4 ? 7 : 3;
-  Pair<Rank> pairs[PUSH_THREADS * MERGE_ITEMS + 1];
-  Contents contents;
-  Windows tails;
-  u32 scratch[WARP];
+template <class Rank> struct FlushShared {
+  static constexpr int ITEMS = sizeof(Rank) == 4 ? 7 : 3;
+  Pair<Rank> pairs[PUSH_THREADS * ITEMS + 1];
+  u32 splits[PUSH_WARPS];
 };
 
 // Merges the runs of `level` and `level + 1` into the idle half of `level`. Each block from `first_block` on writes
 // its own stretch of that half, which no one reads before the next grid barrier. Every block calls.
 template <class Rank>
-__device__ __forceinline__ void flush(const Queue<Rank>& queue, PushShared<Rank>& shared, int level, u32 first_block) {
-  constexpr int ITEMS = PushShared<Rank>::MERGE_ITEMS;
-  const Run older = shared.contents.runs[level], newer = shared.contents.runs[level + 1];
+__device__ __forceinline__ void flush(const Queue<Rank>& queue, Contents& contents, FlushShared<Rank>& shared,
+                                      int level, u32 first_block) {
+  constexpr int ITEMS = FlushShared<Rank>::ITEMS;
+  const Run older = contents.runs[level], newer = contents.runs[level + 1];
   if (newer.length() == 0) return;
   const Run merged{older.half ^ 1, 0, older.length() + newer.length()};
   const i64 a = queue.position(level, older), b = queue.position(level + 1, newer);
@@ -44,14 +41,14 @@ __device__ __forceinline__ void flush(const Queue<Rank>& queue, PushShared<Rank>
   for (i64 first = begin; first < end; first += (PUSH_WARPS - 1) * TILE) {
     // Each warp finds where one tile begins in the older run.
     if (const i64 diagonal = first + warp_index() * TILE; diagonal < end + TILE) {
-      shared.scratch[warp_index()] =
+      shared.splits[warp_index()] =
           group_merge_path<WARP, 1>(queue.ranks + a, older.length(), queue.ranks + b, newer.length(),
                                     min(diagonal, end), [](Rank x, Rank y) { return x < y; });
     }
     __syncthreads();
     for (int tile = 0; tile < PUSH_WARPS - 1 && first + tile * TILE < end; ++tile) {
-      const i64 diagonal = first + tile * TILE, from_a = shared.scratch[tile];
-      const int count = min(end - diagonal, i64(TILE)), middle = shared.scratch[tile + 1] - from_a;
+      const i64 diagonal = first + tile * TILE, from_a = shared.splits[tile];
+      const int count = min(end - diagonal, i64(TILE)), middle = shared.splits[tile + 1] - from_a;
       Pair<Rank> loaded[ITEMS];
 #pragma unroll
       for (int k = 0, i = threadIdx.x; k < ITEMS; ++k, i += PUSH_THREADS) {
@@ -66,14 +63,14 @@ __device__ __forceinline__ void flush(const Queue<Rank>& queue, PushShared<Rank>
       for (int i = threadIdx.x; i < count; i += PUSH_THREADS) {
         const Pair<Rank> pair = shared.pairs[i];
         queue.ranks[out + diagonal + i] = pair.rank;
-        queue.slots[out + diagonal + i] = pair.index;
+        queue.slots[out + diagonal + i] = pair.slot;
       }
     }
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    shared.contents.runs[level] = merged;
-    shared.contents.runs[level + 1].begin = newer.end;
+    contents.runs[level] = merged;
+    contents.runs[level + 1].begin = newer.end;
   }
   __syncthreads();
 }
@@ -81,13 +78,14 @@ __device__ __forceinline__ void flush(const Queue<Rank>& queue, PushShared<Rank>
 // Empties the last level, and before that the levels that lack room for what comes to them. The last flush leaves out
 // the blocks before `first_block`, and is complete at the next grid barrier.
 template <class Rank>
-__device__ __forceinline__ void empty_last_level(const Queue<Rank>& queue, PushShared<Rank>& shared, u32 first_block) {
-  const Run* runs = shared.contents.runs;
+__device__ __forceinline__ void empty_last_level(const Queue<Rank>& queue, Contents& contents,
+                                                 FlushShared<Rank>& shared, u32 first_block) {
+  const Run* runs = contents.runs;
   const int last = queue.levels - 2;
   int level = last;
   while (level && runs[level].length() + runs[level + 1].length() > queue.room(level)) --level;
   for (; level <= last; ++level) {
-    flush(queue, shared, level, level == last ? first_block : 0);
+    flush(queue, contents, shared, level, level == last ? first_block : 0);
     if (level < last) grid_sync(&queue.header->barrier);
   }
 }

@@ -1,7 +1,7 @@
 // Pop and peek.
 #pragma once
 #include "queueing/records.cuh"
-#include "queueing/state.cuh"
+#include "queueing/search.cuh"
 #include "runtime/sync.cuh"
 
 constexpr int POP_THREADS = 256;
@@ -15,14 +15,13 @@ struct Request {
   u64 limit;
 };
 
-// Fills a row of the results from a record, or with padding if there is none. The whole warp calls.
-template <class T, int FIELDS>
+// Fills a row of the results from a record, or with zeros if there is none. The whole warp calls.
+template <class Key, int FIELDS>
 __device__ __forceinline__ void write_row(const Request& request, const Fields<FIELDS>& fields, bool writes, i64 row,
-                                          const u8* record) {
+                                          Key key, const u8* record) {
   if (writes) {
     request.valid[row] = record != nullptr;
-    reinterpret_cast<Bits<T>*>(fields[0].array)[row] =
-        record ? *reinterpret_cast<const Bits<T>*>(record + fields[0].offset) : Bits<T>(request.padding);
+    reinterpret_cast<Key*>(fields.arrays[0])[row] = key;
   }
 #pragma unroll 1
   for (int i = 1; i < FIELDS; ++i) {
@@ -31,31 +30,14 @@ __device__ __forceinline__ void write_row(const Request& request, const Fields<F
   }
 }
 
-// One thread of each block reports how many entries of its level left. Each block has read the header by then, so
-// the last one to report may change it.
-__device__ __forceinline__ void report(Header* header, const Contents& before, int level, u32 count) {
-  if (count) atomicAdd(&header->popped[level], count);
-  __threadfence();
-  if (atomicAdd(&header->finished_blocks, 1) != gridDim.x - 1) return;
-  __threadfence();
-  u32 popped[MAX_LEVELS], total = 0;
-#pragma unroll
-  for (int i = 0; i < MAX_LEVELS; ++i) popped[i] = *static_cast<volatile u32*>(&header->popped[i]);
-#pragma unroll
-  for (int i = 0; i < MAX_LEVELS; ++i) {
-    header->popped[i] = 0;
-    header->contents.runs[i].begin = before.runs[i].begin + popped[i];
-    total += popped[i];
-  }
-  header->contents.size = before.size - total;
-  header->finished_blocks = 0;
-}
-
 // A level has a thread for each of its first n entries, or as many as it has room for. The thread finds its entry's
 // index among all such entries; these indices are distinct and gapless, so each row of the results, and each new
 // place on the free stack, has one writer. The runs themselves are only read.
+//
+// Each block, once it has read the header, adds to every level's tally: one in the upper half, and in the lower half
+// how many entries it took from that level. The last to do so therefore knows the sum, and may change the header.
 template <class T, int FIELDS>
-__global__ void __launch_bounds__(POP_THREADS)
+__global__ void __launch_bounds__(POP_THREADS, 1024 / POP_THREADS)
     pop(const __grid_constant__ Queue<RankOf<T>> queue, const __grid_constant__ Request request,
         const __grid_constant__ Fields<FIELDS> fields) {
   using Rank = RankOf<T>;
@@ -69,31 +51,31 @@ __global__ void __launch_bounds__(POP_THREADS)
     if (block < blocks) break;
     block -= blocks;
   }
-  const u32 index = block * POP_THREADS + threadIdx.x;
 
   await_previous_kernel();
-  release_next_kernel();
   const Bits<T> limit_key = request.limit_array ? *static_cast<const Bits<T>*>(request.limit_array) : request.limit;
   const Rank limit = request.limit_array || request.has_limit ? rank_of<T>(limit_key, queue.largest) : ~Rank(0);
   heads.set(queue, queue.header->contents, n, true);
   copy_contents(contents, queue.header->contents);
   __syncthreads();
 
-  u32 row = n, slot = 0;
-  bool leaves = false;
-  if (index < heads.length[level]) {
-    const Rank rank = queue.ranks[heads.position[level] + index];
-    slot = queue.slots[heads.position[level] + index];
-    row = heads.merged_index(queue, level, index, rank);
-    leaves = row < n && rank <= limit;
-  }
-  const u32 leaving = __syncthreads_count(leaves);
-  write_row<T>(request, fields, row < n, row, leaves ? queue.record(slot) : nullptr);
-  if (request.remove) {
-    if (leaves) queue.free[contents.free_slots() + row] = slot;
-    if (threadIdx.x == 0) report(queue.header, contents, level, leaving);
+  const auto [rank, slot, row] = heads.entry(queue, level, block * POP_THREADS + warp_index() * WARP, n);
+  const bool leaves = row < n && rank <= limit;
+  const u8* record = leaves ? queue.record(slot) : nullptr;
+  const Bits<T> key = leaves ? *reinterpret_cast<const Bits<T>*>(record + fields.offsets[0]) : request.padding;
+  const u32 leaving = __syncthreads_count(leaves), share = threadIdx.x == level ? leaving : 0;
+  const bool tallies = request.remove && threadIdx.x < queue.levels;
+  const u64 tally = tallies ? atomicAdd(&queue.header->tallies[threadIdx.x], 1ull << 32 | share) : 0;
+  if (request.remove && leaves) queue.free[contents.free_slots() + row] = slot;
+  write_row(request, fields, row < n, row, key, record);
+  if (tallies && tally >> 32 == gridDim.x - 1) {
+    const u32 taken = u32(tally) + share;
+    queue.header->tallies[threadIdx.x] = 0;
+    queue.header->contents.runs[threadIdx.x].begin = contents.runs[threadIdx.x].begin + taken;
+    atomicAdd(&queue.header->contents.size, -taken);
   }
   for (i64 first = heads.total() + thread_in_grid() - lane_index(); first < request.n; first += threads_in_grid()) {
-    write_row<T>(request, fields, first + lane_index() < request.n, first + lane_index(), nullptr);
+    const i64 padded = first + lane_index();
+    write_row(request, fields, padded < request.n, padded, Bits<T>(request.padding), nullptr);
   }
 }

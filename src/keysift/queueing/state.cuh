@@ -1,4 +1,4 @@
-// A queue's state, as geometry.py lays it out, and the searches that rank an entry among its runs.
+// A queue's state, as geometry.py lays it out.
 #pragma once
 #include "runtime/base.cuh"
 #include "runtime/order.cuh"
@@ -22,8 +22,7 @@ struct Contents {
 struct Header {
   Contents contents;
   u32 barrier;
-  u32 finished_blocks;     // Zero between kernels,
-  u32 popped[MAX_LEVELS];  // and so are these.
+  u64 tallies[MAX_LEVELS];  // For a pop; zero between kernels.
 };
 
 template <class T> using RankOf = Conditional<sizeof(T) == 8, u64, u32>;
@@ -53,76 +52,3 @@ __device__ __forceinline__ void copy_contents(Contents& target, const Contents& 
     reinterpret_cast<u32*>(&target)[threadIdx.x] = reinterpret_cast<const u32*>(&source)[threadIdx.x];
   }
 }
-
-// A sorted list of ranks, and whether its entries go before an equal one.
-template <class Rank> struct Rival {
-  const Rank* ranks;
-  u32 length;
-  bool is_older;
-};
-
-// Each step of a search is a wait for memory, so a thread runs this many side by side.
-constexpr int SEARCHES = 4;
-
-// How many entries of the lists `rival(0)` to `rival(SEARCHES - 1)` go before one of this rank.
-template <class Rank, class Rivals> __device__ __forceinline__ u32 count_before(Rank rank, Rivals rival) {
-  const Rank* ranks[SEARCHES];
-  Rank last[SEARCHES];
-  u32 length[SEARCHES], count[SEARCHES], any_length = 0;
-#pragma unroll
-  for (int i = 0; i < SEARCHES; ++i) {
-    const Rival<Rank> list = rival(i);
-    ranks[i] = list.ranks;
-    last[i] = rank - !list.is_older;
-    length[i] = list.is_older || rank ? list.length : 0;
-    count[i] = 0;
-    any_length |= length[i];
-  }
-  for (u32 step = any_length ? 0x80000000u >> __clz(any_length) : 0; step; step /= 2) {
-    Rank probed[SEARCHES];
-#pragma unroll
-    for (int i = 0; i < SEARCHES; ++i) probed[i] = count[i] + step <= length[i] ? ranks[i][count[i] + step - 1] : 0;
-#pragma unroll
-    for (int i = 0; i < SEARCHES; ++i) count[i] += (count[i] + step <= length[i]) & (probed[i] <= last[i]) ? step : 0;
-  }
-  u32 total = 0;
-#pragma unroll
-  for (int i = 0; i < SEARCHES; ++i) total += count[i];
-  return total;
-}
-
-// The first or the last few entries of every run. The n best entries of all are the n best of the first n of each,
-// and the same goes for the worst.
-struct Windows {
-  i64 position[MAX_LEVELS];
-  u32 length[MAX_LEVELS];
-
-  // A barrier must follow.
-  template <class Rank>
-  __device__ __forceinline__ void set(const Queue<Rank>& queue, const Contents& contents, u32 n, bool at_head) {
-    if (const int level = threadIdx.x; level < MAX_LEVELS) {
-      const Run run = contents.runs[level];
-      length[level] = min(n, run.length());
-      position[level] = queue.position(level, run) + (at_head ? 0 : run.length() - length[level]);
-    }
-  }
-
-  __device__ __forceinline__ u32 total() const {
-    u32 sum = 0;
-#pragma unroll
-    for (int level = 0; level < MAX_LEVELS; ++level) sum += length[level];
-    return sum;
-  }
-
-  // Where entry `index` of a level's window would stand if all windows were merged.
-  template <class Rank>
-  __device__ __forceinline__ u32 merged_index(const Queue<Rank>& queue, int level, u32 index, Rank rank) const {
-    for (int first = 0; first < queue.levels - 1; first += SEARCHES) {
-      index += count_before(rank, [&](int i) {
-        const int other = min(first + i + (first + i >= level), MAX_LEVELS - 1);  // The very last is never in use.
-        return Rival<Rank>{queue.ranks + position[other], length[other], other < level};
-      });
-    }
-    return index;
-  }
-};

@@ -1,0 +1,168 @@
+// Making a chunk of a batch the last level's run: sort it in tiles, then merge those by rank.
+//
+// Both steps do more comparisons than a merge sort would, but far fewer in a row, and spread over the whole GPU.
+#pragma once
+#include "queueing/flush.cuh"
+#include "queueing/records.cuh"
+#include "runtime/collective.cuh"
+
+constexpr int MAX_CHUNK = 16384;
+constexpr int SORT_TILE = 1024;
+constexpr int MAX_TILES = MAX_CHUNK / SORT_TILE;
+
+// A chunk as sorted tiles, without its masked entries.
+template <class Rank> struct Tiles {
+  Rank ranks[MAX_TILES][SORT_TILE];
+  u32 rows[MAX_TILES][SORT_TILE];
+  u32 lengths[MAX_TILES];
+};
+
+// A block finds the places of this many entries of a tile, with several threads for each.
+constexpr int SORT_SLICE = 256;
+constexpr int SORT_PARTS = PUSH_THREADS / SORT_SLICE;
+
+template <class Rank> struct SortShared {
+  alignas(16) Rank ranks[SORT_TILE];
+  u32 rows[SORT_TILE];
+  u32 counts[SORT_PARTS][SORT_SLICE];
+  u32 scratch[WARP];
+};
+
+// Loads the unmasked entries of a tile, followed by the highest rank, and returns their number.
+template <class T, class Rank>
+__device__ __forceinline__ u32 load_tile(const Bits<T>* keys, const u8* mask, int begin, int end, bool largest,
+                                         SortShared<Rank>& shared) {
+  constexpr int LOADS = ceil_div(SORT_TILE, PUSH_THREADS);
+  const int first = begin + threadIdx.x * LOADS;
+  Bits<T> loaded[LOADS];
+  bool kept[LOADS];
+  u32 count = 0;
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    loaded[i] = first + i < end ? keys[first + i] : 0;
+    kept[i] = first + i < end && (!mask || mask[first + i]);
+    count += kept[i];
+  }
+  Scanned<u32> place = mask ? block_scan(count, shared.scratch) : Scanned<u32>{threadIdx.x * LOADS, u32(end - begin)};
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    if (kept[i]) {
+      shared.ranks[place.before] = rank_of<T>(loaded[i], largest);
+      shared.rows[place.before++] = first + i;
+    }
+  }
+  if (threadIdx.x < WARP && place.total + threadIdx.x < SORT_TILE) shared.ranks[place.total + threadIdx.x] = ~Rank(0);
+  __syncthreads();
+  return place.total;
+}
+
+// Adds how many of 32 ranks pass a test. The count is a float, whose units are idle while the integer ones compare.
+template <class Rank, class Test> __device__ __forceinline__ void count_group(const Rank* ranks, f32& count, Test test) {
+  constexpr int N = 16 / sizeof(Rank);
+#pragma unroll
+  for (int i = 0; i < WARP / N; ++i) {
+    const Pack<Rank, N> pack = reinterpret_cast<const Pack<Rank, N>*>(ranks)[i];
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      if (test(pack.at[k])) count += 1.0f;
+    }
+  }
+}
+
+// Writes one slice of a tile's entries to their places in the sorted tile. An entry's place is how many go before it,
+// and so is its alone. `keys` and `mask` begin with the chunk.
+template <class T, class Rank>
+__device__ __forceinline__ void sort_slice(const Bits<T>* keys, const u8* mask, int chunk_length, bool largest, int slice,
+                                           Tiles<Rank>& tiles, SortShared<Rank>& shared) {
+  const int tile = slice * SORT_SLICE / SORT_TILE, begin = tile * SORT_TILE;
+  const u32 length = load_tile<T>(keys, mask, begin, min(chunk_length, begin + SORT_TILE), largest, shared);
+  const u32 part = threadIdx.x / SORT_SLICE, in_slice = threadIdx.x % SORT_SLICE;
+  const u32 index = slice * SORT_SLICE % SORT_TILE + in_slice, own_group = index - lane_index();
+  const Rank rank = shared.ranks[index];
+  const u32 row = shared.rows[index];
+  if (part < SORT_PARTS && own_group < length) {
+    f32 count = part == 0 ? __popc(__match_any_sync(ALL_LANES, rank) & lanes_below()) : 0;
+    u32 group = part * WARP;
+    for (; group < own_group; group += SORT_PARTS * WARP) {
+      count_group(shared.ranks + group, count, [=](Rank other) { return other <= rank; });
+    }
+    for (; group < length; group += SORT_PARTS * WARP) {
+      count_group(shared.ranks + group, count, [=](Rank other) { return other < rank; });
+    }
+    shared.counts[part][in_slice] = count;
+  }
+  __syncthreads();
+  if (part == 0 && index < length) {
+    u32 place = 0;
+#pragma unroll
+    for (int i = 0; i < SORT_PARTS; ++i) place += shared.counts[i][in_slice];
+    tiles.ranks[tile][place] = rank;
+    tiles.rows[tile][place] = row;
+  }
+  if (index == 0 && part == 0) tiles.lengths[tile] = length;
+}
+
+// A block admits this many entries of a tile at a time. Each has a thread for every few tiles, which searches those,
+// and one more, which stores its record.
+constexpr int ADMIT_SLICE = 128;
+constexpr int ADMIT_PARTS = MAX_TILES / SEARCHES;
+static_assert(ADMIT_SLICE * (ADMIT_PARTS + 1) == PUSH_THREADS);
+
+struct AdmitShared {
+  u32 counts[ADMIT_PARTS][ADMIT_SLICE];
+};
+
+// Merges the tiles into the empty last level. Entry number i of all the tiles gets the ith free slot, and its place
+// in the run is its index in their merge: both are its alone.
+template <class Rank, int FIELDS>
+__device__ __forceinline__ void admit(const Queue<Rank>& queue, Contents& contents, AdmitShared& shared,
+                                      const Tiles<Rank>& tiles, int chunk_length, const Fields<FIELDS>& fields,
+                                      i64 first_row) {
+  const int level = queue.levels - 1, part = threadIdx.x / ADMIT_SLICE, in_slice = threadIdx.x % ADMIT_SLICE;
+  const u32 size = contents.size, free_slots = contents.free_slots();
+  const u32 lengths = lane_index() * SORT_TILE < chunk_length ? tiles.lengths[lane_index()] : 0;
+  const auto length_of = [&](int tile) { return __shfl_sync(ALL_LANES, lengths, tile); };
+
+  for (int first = blockIdx.x * ADMIT_SLICE; first < chunk_length; first += gridDim.x * ADMIT_SLICE) {
+    const int tile = first / SORT_TILE, index = first % SORT_TILE + in_slice;
+    const Rank stored = tiles.ranks[tile][index];
+    const u32 row = tiles.rows[tile][index];
+    const int length = length_of(tile), lanes = length - (index - lane_index());
+    const bool exists = index < length;
+    u32 slot = 0;
+    if (lanes > 0 && part < ADMIT_PARTS) {
+      const Rank rank = __shfl_sync(ALL_LANES, stored, min(lane_index(), lanes - 1));
+      shared.counts[part][in_slice] = count_before(rank, MAX_CHUNK, [&](int i) {
+        const int other = part * SEARCHES + i;
+        return Rival<Rank>{tiles.ranks[other], other == tile ? 0 : length_of(other), other < tile};
+      });
+    } else if (lanes > 0) {
+      const u32 number = warp_reduce(lane_index() < tile ? lengths : 0, Plus()) + index;
+      slot = number < free_slots ? queue.free[free_slots - 1 - number] : size + number;
+#pragma unroll 1
+      for (int i = 0; i < FIELDS; ++i) {
+        const Field field = fields[i];
+        const u8* source = field.array + (first_row + row) * field.bytes;
+        move_field(field, exists ? queue.record(slot) + field.offset : nullptr, source);
+      }
+    }
+    __syncthreads();
+    if (exists && part == ADMIT_PARTS) {
+      i64 position = queue.starts[level] + index;
+#pragma unroll
+      for (int i = 0; i < ADMIT_PARTS; ++i) position += shared.counts[i][in_slice];
+      queue.ranks[position] = stored;
+      queue.slots[position] = slot;
+    }
+    __syncthreads();
+  }
+
+  const u32 total = warp_reduce(lengths, Plus());
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    contents.runs[level] = {0, 0, total};
+    contents.size += total;
+    contents.slots_used = max(contents.slots_used, contents.size);
+  }
+  __syncthreads();
+}
