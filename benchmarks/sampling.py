@@ -34,8 +34,9 @@ SETTINGS = SMALL_K, LARGE_K, P_ALONE, MIXED = (
 
 
 def cases() -> Iterator[Case]:
-    for kind in ("probs", "bf16 logits"):
-        for setting in SETTINGS:
+    # cake_sampling slows down where the likely tokens lie together, so it also gets them spread over the row.
+    for kind, settings in (("probs", SETTINGS), ("shuffled probs", (SMALL_K, LARGE_K)), ("bf16 logits", SETTINGS)):
+        for setting in settings:
             runs = [functools.partial(on_gpu, kind, setting, batch, VOCAB) for batch in BATCHES]
             for batch, run in zip(BATCHES, runs, strict=True):
                 yield Case(f"{kind}, {setting.name}, {batch} × {VOCAB}", run)
@@ -81,7 +82,9 @@ def on_gpu(kind: str, setting: Setting, batch: int, vocab: int) -> Result:
         if draw:
             check(draw(batches[0], 0), probs, top_k, top_p)
         steps = range(1 if name == SORT else OFFSETS)
-        times[name] = draw and gpu_time([functools.partial(draw, batches[i % len(batches)], 4 * i) for i in steps])
+        times[name] = draw and gpu_time(
+            [functools.partial(draw, batches[i % len(batches)], 4 * i) for i in steps], budget=0.02
+        )
     return Result({**times, LIMIT: copy_time(inputs[0].nbytes, len(inputs))})
 
 
@@ -179,4 +182,6 @@ def _inputs(kind: str, batch: int, vocab: int) -> list[torch.Tensor]:
         spread = 0.1 if kind == "flat probs" else 0.0
         return [(spread * torch.randn(batch, vocab, device="cuda")).softmax(-1) for _ in range(copies)]
     logits = [_real_logits(vocab).roll(-copy * batch, 0)[:batch].clone() for copy in range(copies)]
+    if kind == "shuffled probs":
+        logits = [rows[:, torch.randperm(vocab, device="cuda")] for rows in logits]
     return logits if kind == "bf16 logits" else [rows.softmax(-1, torch.float32) for rows in logits]

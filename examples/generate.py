@@ -5,6 +5,7 @@ Needs `pip install torch transformers`; the first run downloads the model, about
 """
 
 import argparse
+import inspect
 import sys
 
 import torch
@@ -55,16 +56,18 @@ def generate(model, tokenizer, prompts, seeds, most_tokens, **filters):
     tokens, mask, cache = batch["input_ids"], batch["attention_mask"], None
     seeds = torch.tensor(seeds, device=model.device)
     finished = torch.zeros(len(prompts), dtype=torch.bool, device=model.device)
+    # Recent releases of Transformers renamed this argument.
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     answers = []
     for step in range(most_tokens):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = model(tokens, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        output = model(tokens, attention_mask=mask, position_ids=positions, **{cache_name: cache})
         drawn = ks.sample_logits(output.logits[:, -1], seed=seeds, offset=step, **filters)
         answers.append(drawn.masked_fill(finished, tokenizer.eos_token_id))
         finished |= drawn == tokenizer.eos_token_id
         if finished.all():
             break
-        tokens, cache = answers[-1][:, None], output.past_key_values
+        tokens, cache = answers[-1][:, None], output[cache_name]
         mask = torch.cat([mask, torch.ones_like(tokens)], 1)
     return tokenizer.batch_decode(torch.stack(answers, 1), skip_special_tokens=True)
 

@@ -6,6 +6,7 @@ from scipy import special, stats
 
 import keysift as ks
 from keysift.runtime import pool
+from keysift.sampling import cuda
 from tests.backends import bfloat16
 from tests.sampling.oracle import assert_filters_agree, distribution, on_backend, varied_batch
 
@@ -59,7 +60,7 @@ def test_neighbouring_seeds_and_offsets_draw_evenly(backend, varying):
 
 @pytest.mark.parametrize("logits", [False, True], ids=["probs", "logits"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16], ids=lambda dtype: np.dtype(dtype).name)
-@pytest.mark.parametrize(("count", "vocab"), [(30, 5), (300, 3001), (100, 32_000), (20, 50_257), (3, 151_936)])
+@pytest.mark.parametrize(("count", "vocab"), [(30, 5), (300, 3001), (100, 32_000), (20, 50_257), (3, 300_001)])
 def test_the_gpu_gives_the_bits_of_the_cpu(gpu_backend, on_cpu, logits, dtype, count, vocab):
     if gpu_backend.emulated:
         count = min(count, 30 if vocab < 10_000 else 2)
@@ -75,6 +76,19 @@ def test_the_gpu_gives_the_bits_of_the_cpu(gpu_backend, on_cpu, logits, dtype, c
         actual = function(gpu_backend.array(rows), **on_backend(gpu_backend, filters | more))
         for pair in zip(actual, expected, strict=True) if more.get("logprobs") else [(actual, expected)]:
             gpu_backend.assert_same(*pair)
+
+
+@pytest.mark.parametrize("team", [1, 2, 4, 8])
+def test_any_number_of_blocks_may_share_a_row(gpu_backend, on_cpu, rng, monkeypatch, team):
+    monkeypatch.setattr(cuda, "_team_size", lambda gpu, *_: team if gpu.arch >= 90 else 1)
+    # Plans are cached by shape, so each size of team gets its own.
+    rows, filters = varied_batch(rng, 12 if gpu_backend.emulated else 120, 20_001 + team, True, np.float32)
+    arguments = on_backend(gpu_backend, filters)
+    results = ks.sample_logits(gpu_backend.array(rows), seed=1, logprobs="filtered", **arguments)
+    for pair in zip(results, on_cpu(ks.sample_logits, rows, seed=1, logprobs="filtered", **filters), strict=True):
+        gpu_backend.assert_same(*pair)
+    expected = on_cpu(ks.filter_logits, rows, **filters)
+    gpu_backend.assert_same(ks.filter_logits(gpu_backend.array(rows), **arguments), expected)
 
 
 @pytest.mark.parametrize("vocab", [1500, 128_256, 262_144])

@@ -13,7 +13,7 @@ from keysift.runtime.dtypes import BFLOAT16, FLOAT32
 from keysift.runtime.intrinsics import multiply_high
 from keysift.runtime.operation import Buffer
 from keysift.sampling.cpu_numerics import philox
-from keysift.sampling.cpu_rows import STRETCH, list_best, select, token_at, weigh_list, weigh_row, widen
+from keysift.sampling.cpu_rows import SPAN, STRETCH, list_best, mass_of, select, token_at, weigh_list, weigh_row, widen
 from keysift.sampling.cpu_weights import (
     FULL_WEIGHT,
     INFINITY,
@@ -29,12 +29,13 @@ from keysift.sampling.cpu_weights import (
     scale_of,
     share_of,
     value_of,
+    weight_of,
 )
-from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, Options
+from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, TOKENS, Options
 
 _SHORTLIST = 1024
 _ATTEMPTS_PER_POOL = 4
-_GRAIN = 500_000
+_GRAIN = 1_000_000
 _PARAMETERS = np.dtype(
     [("top_k", "i8"), ("top_p", "f4"), ("temperature", "f4"), ("min_p", "f4"), ("seed", "i8"), ("offset", "i8")],
     align=True,
@@ -62,7 +63,11 @@ def sample(options: Options, values: Buffer, *arguments: Any) -> None:
     drawn = np.full(rows, default, np.int64)
     out = np.empty(0, np.float32) if floats is None else floats.numbers
     parts = min(pool.parts_for(rows * (vocab + 1000), _GRAIN), max(rows, 1))
-    shape = stride, vocab, values.dtype is BFLOAT16
+    top_ks = parameters["top_k"]
+    room = (
+        vocab if job >= FILTERED_LOGPROBS else min(vocab, 2 * int(top_ks.max(initial=1, where=top_ks < vocab)) + SPAN)
+    )
+    shape = stride, vocab, room, values.dtype is BFLOAT16
     pool.run(_KERNELS[job], parts, *source, *shape, name == "logits", parameters, streams, drawn, out)
     if tokens is not None:
         tokens.numbers[:] = drawn
@@ -112,11 +117,10 @@ def _cut_exactly(row: Array, scale: Scale, top_k: int, top_p: Any, least: int, s
 
 @jit.helper
 def _draw_by_rejection(
-    row: Array, scale: Scale, top_k: int, top_p: Any, least: int, stream: tuple[int, int, int], scratch: _Scratch
+    row: Array, scale: Scale, top_k: int, top_p: Any, least: int, stream: tuple[int, int, int], sums: Array
 ) -> Any:
     """See `rejection.cuh`."""
-    ranks, weights, sums = scratch
-    needed, attempt = 0, 0
+    needed, attempt = 0, np.int64(0)
     cut = top_k if top_p < 1 else max(top_k, least)
     while True:
         pooled, total = cut, weigh_row(row, scale, cut, sums)
@@ -130,8 +134,7 @@ def _draw_by_rejection(
             if not needed:
                 return token
             if token >= cut:
-                ahead = list_best(row, token + 1, len(row), ranks, weights)
-                if weigh_list(scale, token, ranks, weights, ahead)[1] < needed:
+                if total - weight_of(scale, value_of(token)) < needed or mass_of(row, scale, token + 1) < needed:
                     return token
                 cut = token + 1
 
@@ -150,10 +153,12 @@ def _write_filtered(row: Array, scale: Scale, cut: int, mass: int, out: Array) -
 def _kernel_for(job: int) -> Any:
     @jit.kernel
     def sample_rows(
-        part: int, parts: int, floats: Array, halves: Array, stride: int, vocab: int, is_bfloat16: bool, logits: bool,
-        parameters: Array, streams: Array, tokens: Array, out: Array,
+        part: int, parts: int, floats: Array, halves: Array, stride: int, vocab: int, room: int, is_bfloat16: bool,
+        logits: bool, parameters: Array, streams: Array, tokens: Array, out: Array,
     ) -> None:  # fmt: skip
-        ranks, weights, row = np.empty(vocab + 1, np.int64), np.empty(vocab, np.int64), np.empty(vocab, np.float32)
+        # Large allocations are fresh pages, and faulting those in makes threads wait for each other.
+        ranks, weights = np.empty(room, np.int64), np.empty(room, np.int64)
+        row = np.empty(vocab if len(halves) else 0, np.float32)
         scratch = _Scratch(ranks, weights, np.empty((vocab + STRETCH - 1) // STRETCH, np.int64))
         for number in range(len(tokens) * part // parts, len(tokens) * (part + 1) // parts):
             start, given = number * stride, parameters[number]
@@ -168,7 +173,7 @@ def _kernel_for(job: int) -> Any:
             if count == 0:
                 if job == FILTER:
                     _write_filtered(row, scale_of(logits, ONE, ONE), lowest_cut(logits), 1, out[number * vocab :])
-                elif len(out):
+                elif job != TOKENS:
                     out[number] = -INFINITY
                 continue
             best, worst = _ends(ranks, count)
@@ -183,11 +188,11 @@ def _kernel_for(job: int) -> Any:
                 if job == FILTER:
                     cut = _ends(ranks, count)[1]
                 else:
-                    point = np.int64(multiply_high(philox(stream[0], stream[1], stream[2], 0), mass))
+                    point = np.int64(multiply_high(philox(stream[0], stream[1], stream[2], np.int64(0)), mass))
                     token = ranks[select(ranks, weights, count, point + 1) - 1]
             else:
                 if job != FILTER:
-                    token = _draw_by_rejection(row, scale, top_k, top_p, least, stream, scratch)
+                    token = _draw_by_rejection(row, scale, top_k, top_p, least, stream, scratch.sums)
                 if job >= FILTERED_LOGPROBS:
                     cut, mass = _cut_exactly(row, scale, top_k, top_p, least, scratch)
 
@@ -198,7 +203,7 @@ def _kernel_for(job: int) -> Any:
             if job == RAW_LOGPROBS:
                 scale = scale_of(logits, scale.top, ONE)
                 mass = weigh_row(row, scale, scale.everything, scratch.sums)
-            if len(out):
+            if job != TOKENS:
                 out[number] = log_probability(scale, value_of(token), mass)
 
     return sample_rows

@@ -18,6 +18,7 @@ SPAN = 64
 """The tokens that are compared at once."""
 STRETCH = 512
 """The tokens that share one partial sum."""
+_ONE = np.uint64(1)
 
 
 @intrinsic
@@ -32,7 +33,14 @@ def _reaching(typing: Any, row: Any, start: Any, least: Any) -> Any:
         bounds = builder.shuffle_vector(first, first, ir.VectorType(word, SPAN)(None))
         return builder.bitcast(builder.fcmp_ordered(">=", values, bounds), ir.IntType(SPAN))
 
-    return types.int64(row, types.intp, types.float32), generate
+    return types.uint64(row, types.intp, types.float32), generate
+
+
+@jit.helper
+def _hits(row: Array, start: int, least: Any) -> Any:
+    """Like `_reaching`; where the row ends first, a bit for each token that it has."""
+    rest = len(row) - start
+    return _reaching(row, start, least) if rest >= SPAN else (_ONE << np.uint64(rest)) - _ONE
 
 
 @jit.helper
@@ -78,28 +86,42 @@ def select(ranks: Array, amounts: Array, count: int, needed: int) -> int:
 
 @jit.helper
 def list_best(row: Array, cut: int, k: int, ranks: Array, spare: Array) -> int:
-    """List, in any order, the best `k` tokens within a cut, and count them. The cut rises as the list fills."""
+    """List, in any order, the best `k` tokens within a cut, and count them.
+
+    The cut rises as the list fills, so room for `2 * k + SPAN` is enough.
+    """
     count, least = 0, value_of(cut)
     for start in range(0, len(row), SPAN):
-        is_last = start + SPAN >= len(row)
         for line in range(0, SPAN, 16):
             prefetch(row, start + 16 * SPAN + line)
-        hits = -1 if is_last else _reaching(row, start, least)
-        if not hits:
-            continue
+        hits = _hits(row, start, least)
         while hits:
             index = start + trailing_zeros(hits)
-            hits &= hits - 1
-            if index < len(row) and holds(cut, row[index], index):
+            hits &= hits - _ONE
+            if holds(cut, row[index], index):
                 ranks[count] = rank_of(row[index], index)
                 count += 1
-        if count > (k if is_last else 2 * k):
+        if count > (2 * k if start + SPAN < len(row) else k):
             for i in range(count):
                 spare[i] = 1
             count = select(ranks, spare, count, k)
             cut = ranks[k - 1]
             least = value_of(cut + (1 << INDEX_BITS))  # A later token loses a tie.
     return count
+
+
+@jit.helper
+def mass_of(row: Array, scale: Scale, cut: int) -> int:
+    """The mass within a cut. It is quick where that holds few tokens."""
+    mass = 0
+    for start in range(0, len(row), SPAN):
+        hits = _hits(row, start, value_of(cut))
+        while hits:
+            index = start + trailing_zeros(hits)
+            hits &= hits - _ONE
+            if holds(cut, row[index], index):
+                mass += weight_of(scale, row[index])
+    return mass
 
 
 @jit.helper

@@ -11,12 +11,12 @@ from keysift.sampling.operation import Options
 
 # These mirror team.cuh, row.cuh, shortlist.cuh and kernels.cuh.
 _THREADS = 512
-_LARGEST_TEAM = 16
+_LARGEST_TEAM = 8
 _VECTORS_PER_BATCH = 8 * _THREADS
 _BATCH_BYTES = 16 * _THREADS
 _MAX_BATCHES = 8
 _CANDIDATE_BYTES = 3072 * 8
-_FIXED_BYTES = 33136
+_FIXED_BYTES = 33152
 _JOBS = ("TOKENS", "RAW_LOGPROBS", "FILTERED_LOGPROBS", "FILTER")
 
 _MAX_GRID = 1 << 30
@@ -47,11 +47,11 @@ def plan_sample(gpu: Gpu, options: Options, values: Spec, *parameters: Spec | No
 
 
 def _team_size(gpu: Gpu, kernel: Kernel, rows: int, vectors: int) -> int:
-    """As many blocks to a row as have work to do and fit on the GPU at once."""
+    """As many blocks to a row as have work to do and get a multiprocessor each; two would fit in one."""
     team = _LARGEST_TEAM if gpu.arch >= 90 else 1
     while team > 1 and (
         vectors < team * _VECTORS_PER_BATCH // 4
-        or rows * team > kernel.resident_blocks(_THREADS, _summary_size(gpu, team, vectors)[1], team)
+        or 2 * rows * team > kernel.resident_blocks(_THREADS, _summary_size(gpu, team, vectors)[1], team)
     ):
         team //= 2
     return team

@@ -1,47 +1,10 @@
-// Finding where a row's best tokens end: a quick bound, and the exact cut by count or by mass.
+// The exact cut of a prefix of any length, by count or by mass: a radix select over the row.
 #pragma once
 #include "sampling/row.cuh"
 
 constexpr int BIN_BITS = 10;
 constexpr int BINS = 1 << BIN_BITS;
 static_assert(BINS == 2 * THREADS);
-
-// One histogram for each byte of a key. They must start as zeros.
-struct alignas(16) ByteCounts {
-  u32 of_level[4][256];
-};
-
-// A key that at least `wanted` of the block's groups reach, and not many more. Each group stands for another token,
-// so as many tokens reach it. Every warp scans the histograms for itself, which saves a barrier a level.
-__device__ __forceinline__ u32 key_reached_by(int wanted, const GroupTops& groups, ByteCounts& counts, int levels) {
-  if (wanted > GROUPS * THREADS) return 0;
-  u32 slack = wanted / 4 + 8, remaining = wanted;
-  u32 path = 0;  // The leading bytes of the answer's complement.
-#pragma unroll 1
-  for (int level = 0;; ++level) {
-    int shift = 24 - 8 * level;
-    u32* histogram = counts.of_level[level];
-#pragma unroll
-    for (f32 top : groups.at) {
-      u32 byte = (~key_of(top) >> shift) - (path << 8);
-      if (byte < 256) atomicAdd(histogram + byte, 1u);
-    }
-    __syncthreads();
-    auto mine = reinterpret_cast<const Pack<u32, 8>*>(histogram)[lane_index()];
-#pragma unroll
-    for (int i = 1; i < 8; ++i) mine.at[i] += mine.at[i - 1];
-    u32 before = warp_inclusive_sum(mine.at[7]) - mine.at[7];
-    u32 passed = 0;  // The groups in the bins that fall short, above the number of those bins.
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (before + mine.at[i] < remaining) passed = (before + mine.at[i]) << 8 | (lane_index() * 8 + i + 1);
-    }
-    passed = warp_reduce(passed, Max());
-    remaining -= passed >> 8;
-    path = path << 8 | (passed & 255);
-    if (level + 1 == levels || (level > 0 && histogram[passed & 255] <= remaining + slack)) return ~path << shift;
-  }
-}
 
 // 64-bit sums from 32-bit atomics: whoever wraps the low word carries into the high one.
 struct Histogram {
@@ -54,12 +17,6 @@ struct Histogram {
   }
 };
 
-// For one block scan at a time, and what one thread then tells the others.
-struct Noticeboard {
-  u64 scan[WARP];
-  u64 words[4];
-};
-
 struct Count {
   __device__ void add(Histogram& histogram, int bin, f32) const { atomicAdd(&histogram.words[bin][0], 1u); }
   __device__ u64 least(f32) const { return 1; }
@@ -68,9 +25,9 @@ struct Count {
 template <class Scale> struct Mass {
   const Scale& scale;
 
-  __device__ void add(Histogram& histogram, int bin, f32 value) const { histogram.add(bin, weight_of(scale, finite(value))); }
+  __device__ void add(Histogram& histogram, int bin, f32 value) const { histogram.add(bin, weight_of(scale, value)); }
   // Halved, because rounding may weigh a larger value a little less.
-  __device__ u64 least(f32 value) const { return weight_of(scale, finite(value)) / 2; }
+  __device__ u64 least(f32 value) const { return weight_of(scale, value) / 2; }
 };
 
 // The cut of the shortest prefix whose measure reaches `needed`, given that it lies from `low` to `high` and that
@@ -103,15 +60,15 @@ __device__ __forceinline__ Rank find_cut(
       even += theirs.at[0];
       odd += theirs.at[1];
     }
-    auto [before, total] = block_scan(even + odd, board.scan);
-    if (before < needed && needed <= before + even + odd) {
-      bool is_odd = needed > before + even;
+    Line line(even + odd, board);
+    if (u64 offset = line.offset_of(needed - 1); offset < line.own) {
+      bool is_odd = offset >= even;
       board.words[0] = 2 * threadIdx.x + is_odd;
-      board.words[1] = needed - before - (is_odd ? even : 0);
+      board.words[1] = offset + 1 - (is_odd ? even : 0);
       board.words[2] = is_odd ? odd : even;
     }
     cluster_sync();
-    if (total < needed) break;
+    if (line.total < needed) break;
     high -= board.words[0] << shift;
     low = max(low, high - min(high, (1ull << shift) - 1));
     needed = board.words[1];

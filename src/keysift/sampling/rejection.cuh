@@ -20,67 +20,77 @@ __device__ __forceinline__ u64 mass_of(Team& team, const Summary<T>& summary, co
   return team.sum(mass);
 }
 
-// A prefix of the ranking to draw from. The row is split into one stretch for each warp of the team, and in every
-// block, thread i knows the mass in and before stretch i.
+// A prefix of the ranking to draw from. The team's warps take turns to weigh stretches of the row, and in every block,
+// thread i then holds the mass of stretch i.
 template <class T, class Scale> struct Pool {
+  static constexpr int LOADS = 4;
+
   const Row<T>& row;
   Scale scale;
   Rank cut;
-  int stretch;  // In vectors.
-  u64 before, within, total;
+  int stretch, stretches;  // The vectors in each, and their number.
+  Line masses;
 
   __device__ __forceinline__ Pool(Team& team, const Row<T>& row, const Scale& scale, Rank cut, Noticeboard& board)
-      : row(row), scale(scale), cut(cut), stretch(team.divide(ceil_div(row.vectors, WARPS))) {
-    u64 mass = weigh_stretch(team.warp());
-    if (int loose = row.loose_index(team); loose < row.length) mass += weigh_token(loose);
-    const u64* masses = team.exchange(warp_sum(mass));
-    within = threadIdx.x < team.warps() ? masses[threadIdx.x] : 0;
-    auto scanned = block_scan(within, board.scan);
-    before = scanned.before;
-    total = scanned.total;
-  }
+      : row(row), scale(scale), cut(cut),
+        stretch((u32(max(row.vectors - 1, 0)) / (INBOX * LOADS * WARP) + 1) * LOADS * WARP),
+        stretches(max(1, ceil_div(row.vectors, stretch))), masses(weigh(team), board) {}
 
-  // The token that covers a point of the cumulative mass. Each block narrows the range down for itself.
-  __device__ __forceinline__ Rank token_at(u64 point, const Team& team, Noticeboard& board) const {
-    if (point - before < within) {
-      board.words[0] = threadIdx.x;
-      board.words[1] = point - before;
+  __device__ u64 total() const { return masses.total; }
+
+  // The token that covers a point of the cumulative mass. Each block finds it for itself.
+  __device__ __forceinline__ Rank token_at(u64 point, Noticeboard& board) const {
+    if (u64 offset = masses.offset_of(point); offset < masses.own) {
+      board.words[0] = threadIdx.x ? row.first_index(threadIdx.x * stretch) : 0;
+      board.words[1] = offset;
     }
     __syncthreads();
-    int number = int(board.words[0]);
-    int start = number ? row.first_index(min(number * stretch, row.vectors)) : 0;
-    int end = number + 1 < team.warps() ? row.first_index(min((number + 1) * stretch, row.vectors)) : row.length;
     point = board.words[1];
-#pragma unroll 1
-    while (end - start > 2 * THREADS) narrow(start, end, point, board);
-    int index = start + 2 * threadIdx.x;
-    f32 values[2] = {row.token(min(index, end - 1)), row.token(min(index + 1, end - 1))};
     Prefix prefix(cut);
-    u64 first = index < end ? weight_of(scale, prefix.admit(values[0], index)) : 0;
-    u64 both = first + (index + 1 < end ? weight_of(scale, prefix.admit(values[1], index + 1)) : 0);
-    point -= block_scan(both, board.scan).before;
-    if (point < both) board.words[3] = point < first ? rank_of(values[0], index) : rank_of(values[1], index + 1);
-    __syncthreads();
-    return board.words[3];
+#pragma unroll 1
+    for (int index = int(board.words[0]) + 2 * threadIdx.x;; index += 2 * THREADS) {
+      int last = row.length - 1;  // Past the end it is weighed again, but the point lies before that.
+      f32 values[2] = {row.token(min(index, last)), row.token(min(index + 1, last))};
+      u64 first = weight_of(scale, prefix.admit(values[0], index));
+      Line line(first + weight_of(scale, prefix.admit(values[1], index + 1)), board);
+      if (u64 offset = line.offset_of(point); offset < line.own) {
+        board.words[3] = offset < first ? rank_of(values[0], index) : rank_of(values[1], index + 1);
+      }
+      __syncthreads();
+      if (point < line.total) return board.words[3];
+      point -= line.total;
+    }
   }
 
  private:
-  __device__ u64 weigh_token(int index) const { return weight_of(scale, Prefix(cut).admit(row.token(index), index)); }
+  // It runs backwards, so that it starts with what the survey left in the cache.
+  __device__ __forceinline__ u64 weigh(Team& team) const {
+    int posts = team.divide(ceil_div(stretches, WARPS)) * team.warps();
+#pragma unroll 1
+    for (int number = posts - team.warps() + team.warp(); number >= 0; number -= team.warps()) {
+      u64 mass = weigh_vectors(number * stretch, min((number + 1) * stretch, row.vectors));
+      if (number == 0 || number == stretches - 1) {
+        int loose = row.loose_index(number == 0, number == stretches - 1);
+        if (loose < row.length) mass += weight_of(scale, Prefix(cut).admit(row.token(loose), loose));
+      }
+      team.post(number, warp_sum(mass));
+    }
+    const u64* words = team.receive(posts);
+    return threadIdx.x < stretches ? words[threadIdx.x] : 0;
+  }
 
-  __device__ __forceinline__ u64 weigh_stretch(int number) const {
-    constexpr int COUNT = 4;
-    int end = min((number + 1) * stretch, row.vectors);
+  __device__ __forceinline__ u64 weigh_vectors(int begin, int end) const {
     bool is_whole = cut == cut_at(Scale::LOWEST);
     Prefix prefix(cut);
     u64 mass = 0;
 #pragma unroll 1
-    for (int start = number * stretch + lane_index(); start < end; start += COUNT * WARP) {
-      uint4 bits[COUNT];
+    for (int start = begin + lane_index(); start < end; start += LOADS * WARP) {
+      uint4 bits[LOADS];
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) bits[i] = row.vector(start + i * WARP);
+      for (int i = 0; i < LOADS; ++i) bits[i] = row.vector(start + i * WARP);
       WeightSum sum;
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) {
+      for (int i = 0; i < LOADS; ++i) {
         if (start + i * WARP >= end) break;
         auto values = Row<T>::unpack(bits[i]);
         if (!is_whole) {
@@ -96,34 +106,6 @@ template <class T, class Scale> struct Pool {
     }
     return mass;
   }
-
-  // Each warp weighs a part of the range, and the part that covers the point becomes the range.
-  __device__ __forceinline__ void narrow(int& start, int& end, u64& point, Noticeboard& board) const {
-    constexpr int COUNT = 4;
-    int part = ceil_div(end - start, WARPS), last = min(start + (warp_index() + 1) * part, end) - 1;
-    Prefix prefix(cut);
-    u64 mass = 0;
-#pragma unroll 1
-    for (int first = start + warp_index() * part + lane_index(); first <= last; first += COUNT * WARP) {
-      WeightSum sum;
-#pragma unroll
-      for (int index = first, i = 0; i < COUNT; ++i, index += WARP) {
-        f32 value = prefix.admit(row.token(min(index, last)), index);
-        sum.add(scale.share(index <= last ? value : -infinity()));
-      }
-      mass += sum.total();
-    }
-    mass = warp_sum(mass);
-    if (lane_index() == 0) board.scan[warp_index()] = mass;
-    __syncthreads();
-    mass = lane_index() < WARPS ? board.scan[lane_index()] : 0;
-    u64 through = warp_inclusive_sum(mass);
-    int chosen = __popc(__ballot_sync(ALL_LANES, through <= point));
-    point -= __shfl_sync(ALL_LANES, through - mass, chosen);
-    start += chosen * part;
-    end = min(start + part, end);
-    __syncthreads();
-  }
 };
 
 // Draws from what top-p leaves of the prefix `top_k`, within the prefix `least`. Every pool holds all kept tokens,
@@ -136,13 +118,15 @@ __device__ __forceinline__ Rank draw_by_rejection(
   Rank cut = top_p < 1.0f ? top_k : max(top_k, least);
   for (u32 attempt = 0;;) {
     Pool<T, Scale> pool(team, summary.row, scale, cut, board);
-    if (top_p < 1.0f && !needed) needed = mass_needed(top_p, pool.total);
+    if (top_p < 1.0f && !needed) needed = mass_needed(top_p, pool.total());
     cut = max(cut, least);
     if (cut != pool.cut) continue;
     do {
-      Rank token = pool.token_at(__umul64hi(random(attempt), pool.total), team, board);
+      Rank token = pool.token_at(__umul64hi(random(attempt), pool.total()), board);
       if (token < cut) continue;
-      if (!needed || mass_of(team, summary, scale, token + 1) < needed) return token;
+      // A token that outweighs all that top-p drops needs no second look.
+      if (!needed || pool.total() - weight_of(scale, value_of(token)) < needed) return token;
+      if (mass_of(team, summary, scale, token + 1) < needed) return token;
       cut = token + 1;
     } while (++attempt % ATTEMPTS_PER_POOL);
   }

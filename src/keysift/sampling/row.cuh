@@ -4,7 +4,8 @@
 #include "sampling/team.cuh"
 #include "sampling/weights.cuh"
 
-// A row as aligned 16-byte vectors, with a few loose tokens before and after them.
+// A row as aligned 16-byte vectors, with a few loose tokens before and after them. Its loads are plain ones: the
+// compiler may move an `__ldg` ahead of the wait for the kernel that writes the row.
 template <class T> struct Row {
   static constexpr int WIDTH = 16 / sizeof(T);
   using Values = Pack<f32, WIDTH>;
@@ -17,21 +18,20 @@ template <class T> struct Row {
         vectors(u32(length - head) / WIDTH) {}
 
   __device__ f32 token(int index) const {
-    return to_f32(bit_cast<T>(__ldg(reinterpret_cast<const Bits<T>*>(tokens) + index)));
+    return to_f32(tokens[index]);
   }
 
   // Past the end it gives the last vector again, so that a batch of loads needs no branch.
   __device__ uint4 vector(int number) const {
-    return __ldg(reinterpret_cast<const uint4*>(tokens + head) + u32(min(number, vectors - 1)));
+    return reinterpret_cast<const uint4*>(tokens + head)[u32(min(number, vectors - 1))];
   }
 
   __device__ int first_index(int vector) const { return head + vector * WIDTH; }
 
-  // This thread's loose token, or `length` or more. The team's first warp has those before the vectors, and its last
-  // warp those after them.
-  __device__ int loose_index(const Team& team) const {
-    if (team.warp() == 0 && lane_index() < head) return lane_index();
-    return team.warp() == team.warps() - 1 ? first_index(vectors) + lane_index() : length;
+  // For a warp that takes the loose tokens before the vectors or after them, this lane's; else `length` or more.
+  __device__ int loose_index(bool takes_head, bool takes_tail) const {
+    if (lane_index() < head) return takes_head ? lane_index() : length;
+    return takes_tail ? first_index(vectors) + lane_index() - head : length;
   }
 
   __device__ static Values unpack(uint4 bits) {
@@ -80,13 +80,13 @@ template <class T> struct Summary {
   static constexpr int BATCH = 8;  // Slots per entry.
 
   const Row<T>& row;
-  const Team& team;
   uint4* entries;
-  int depth = 1, origin, pitch;
+  int depth = 1, origin, pitch, loose;
+  f32 own_top;
 
   // `memory` has room for `batches` entries per thread.
   __device__ Summary(const Row<T>& row, const Team& team, uint4* memory, int batches)
-      : row(row), team(team), entries(memory + threadIdx.x) {
+      : row(row), entries(memory + threadIdx.x), loose(row.loose_index(team.warp() == 1, team.warp() == 1)) {
 #pragma unroll 1
     while (batches * BATCH * THREADS * team.size * depth < row.vectors) depth *= 2;
     origin = (warp_index() * team.size + team.rank) * WARP * depth + lane_index();
@@ -95,20 +95,21 @@ template <class T> struct Summary {
 
   // Reads the row and fills the summary. Returns the largest values of disjoint groups of this thread's tokens.
   __device__ __forceinline__ GroupTops survey() {
-    int loose = row.loose_index(team);
     GroupTops groups = {{-infinity(), -infinity(), -infinity(), -infinity()}};
     f32 loose_value = loose < row.length ? row.token(loose) : -infinity();
     uint4* entry = entries;
 #pragma unroll 1
-    for (int start = origin; start < row.vectors; start += BATCH * pitch, entry += THREADS) {
+    for (int start = origin; start - lane_index() < row.vectors; start += BATCH * pitch, entry += THREADS) {
       f32 tops[BATCH];
 #pragma unroll
       for (f32& top : tops) top = -infinity();
 #pragma unroll 1
-      for (int first = start; first < start + depth * WARP; first += WARP) {
+      for (int layer = 0; layer < depth; ++layer) {
+        int first = start + layer * WARP;
         uint4 bits[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) bits[i] = row.vector(first + i * pitch);
+        __syncwarp();  // Or the compiler starts half of the loads only once the others have arrived.
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           f32 top = fmaxf(tops[i], Row<T>::largest(bits[i]));
@@ -117,26 +118,27 @@ template <class T> struct Summary {
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) groups.at[i % GROUPS] = fmaxf(groups.at[i % GROUPS], tops[i]);
-      auto pair = [&](int i) { return __byte_perm(__float_as_uint(tops[i]), __float_as_uint(tops[i + 1]), 0x7632); };
-      *entry = {pair(0), pair(2), pair(4), pair(6)};
+      auto pair = [&](int i) { return __byte_perm(__float_as_uint(tops[i]), __float_as_uint(tops[i + 4]), 0x7632); };
+      *entry = {pair(0), pair(1), pair(2), pair(3)};
     }
     groups.at[GROUPS - 1] = fmaxf(groups.at[GROUPS - 1], loose_value);
+    own_top = fmaxf(fmaxf(groups.at[0], groups.at[1]), fmaxf(groups.at[2], groups.at[3]));
     return groups;
   }
 
   // Calls `use(values, first_index)` for this thread's tokens, a pack at a time, but may skip those below `least`.
   template <class Use> __device__ __forceinline__ void visit(f32 least, Use use) const {
     constexpr int COUNT = 4;
-    u64 wanted = slots_reaching(least);
+    u64 wanted = own_top >= least ? slots_reaching(least) : 0;
 #pragma unroll 1
-    for (int first = origin; first < origin + depth * WARP; first += WARP) {
+    for (int first = origin; wanted && first < origin + depth * WARP; first += WARP) {
 #pragma unroll 1
       for (u64 slots = wanted; slots;) {
         int numbers[COUNT];
         uint4 bits[COUNT];
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
-          numbers[i] = slots ? first + (__ffsll(slots) - 1) * pitch : row.vectors;
+          numbers[i] = first + __popcll((slots - 1) & ~slots) * pitch;  // With none left, slot 64 is past the end.
           bits[i] = row.vector(numbers[i]);
           slots &= slots - 1;
         }
@@ -150,24 +152,34 @@ template <class T> struct Summary {
         }
       }
     }
-    if (int loose = row.loose_index(team); loose < row.length) use(Pack<f32, 1>{{row.token(loose)}}, loose);
+    if (loose < row.length) use(Pack<f32, 1>{{row.token(loose)}}, loose);
     __syncwarp();
   }
 
  private:
   // Dropping low bits never reverses the order of two floats, so no slot is missed.
   __device__ u64 slots_reaching(f32 least) const {
-    f32 coarse = __uint_as_float(__float_as_uint(least) & ~0xffffu);
+    u32 coarse = __byte_perm(__float_as_uint(least), 0, 0x3232);
     u64 slots = 0;
 #pragma unroll 1
     for (int batch = 0; origin + batch * BATCH * pitch < row.vectors; ++batch) {
-      auto tops = Row<bf16>::unpack(entries[batch * THREADS]);
-      u32 reached = 0;
-#pragma unroll
-      for (int i = 0; i < BATCH; ++i) reached |= tops.at[i] >= coarse ? 1u << i : 0;
-      slots |= u64(reached) << batch * BATCH;
+      uint4 entry = entries[batch * THREADS];
+      u32 reached = (at_least(entry.x, coarse) & 0x100001) | (at_least(entry.y, coarse) & 0x200002) |
+                    (at_least(entry.z, coarse) & 0x400004) | (at_least(entry.w, coarse) & 0x800008);
+      slots |= u64((reached | reached >> 16) & 0xff) << batch * BATCH;
     }
     return slots;
+  }
+
+  // Compares two pairs of bfloat16, and fills each half with its answer.
+  __device__ static u32 at_least(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+    asm("set.ge.u32.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+#else
+    auto half = [&](int shift) { return to_f32(bf16{u16(a >> shift)}) >= to_f32(bf16{u16(b >> shift)}); };
+    return (half(0) ? 0xffffu : 0) | (half(16) ? 0xffff0000u : 0);
+#endif
   }
 };
 

@@ -8,21 +8,24 @@ constexpr int CANDIDATES = 3 * SHORTLIST;
 // Lists the tokens of a prefix in the first block, in any order, and returns their number. If that is over `room`,
 // the list is useless. `count` must start as zero.
 template <class T>
-__device__ __forceinline__ int gather(Team& team, const Summary<T>& summary, Rank cut, int room, Rank* list, u32& count) {
-  Prefix prefix(cut);
-  summary.visit(prefix.value, [&](const auto& values, int first) {
-    u32 held = 0;
+__device__ __forceinline__ int gather(
+    Team& team, const Summary<T>& summary, Rank cut, int room, Rank* list, u32& count) {
+  f32 least = value_of(cut);
+  summary.visit(least, [&](const auto& values, int first) {
+    u32 reached = 0;
 #pragma unroll
-    for (int j = 0; j < width_of(values); ++j) held |= prefix.holds(values.at[j], first + j) ? 1u << j : 0;
-    if (!held) return;
-    u32 at = atomicAdd(&count, u32(__popc(held)));
-    if (at + __popc(held) > room) return;
-    for (; held; held &= held - 1) {
-      int next = __ffs(held) - 1;
+    for (int j = 0; j < width_of(values); ++j) {
+      if (values.at[j] >= least) reached |= 1u << j;
+    }
+    while (reached) {
+      int next = 31 - __clz(reached);
+      reached ^= 1u << next;
       f32 value = values.at[0];
 #pragma unroll
       for (int j = 1; j < width_of(values); ++j) value = j == next ? values.at[j] : value;
-      list[at++] = rank_of(value, first + next);
+      Rank rank = rank_of(value, first + next);
+      if (rank < cut) continue;
+      if (u32 at = atomicAdd(&count, 1u); at < room) list[at] = rank;
     }
   });
   __syncthreads();
@@ -32,6 +35,32 @@ __device__ __forceinline__ int gather(Team& team, const Summary<T>& summary, Ran
   int total = warp_reduce(of_lane, Plus());
   if (total <= room) team.collect(list, warp_reduce(lane_index() < team.rank ? of_lane : 0, Plus()), own, total);
   return total;
+}
+
+// How many of a list's tokens from `start` to `end` outrank one. It reads pairs, `step` tokens apart.
+__device__ __forceinline__ int count_better(const Rank* list, int start, int end, int step, Rank rank) {
+  int better = 0;
+#pragma unroll 4
+  for (int at = start; at + 1 < end; at += step) {
+    auto pair = *reinterpret_cast<const Pack<Rank, 2>*>(list + at);
+    better += int((rank - pair.at[0]) >> 63) + int((rank - pair.at[1]) >> 63);
+  }
+  return better + (start < end && end % 2 && (end - 1 - start) % step == 0 && list[end - 1] > rank);
+}
+
+// Sorts a list of at most FEW tokens: four threads count the better ones for each.
+constexpr int FEW = 160;
+__device__ __forceinline__ void sort_few(const Rank* list, int count, Rank* sorted) {
+#pragma unroll 1
+  for (int first = warp_index() * WARP / 4; first < count; first += THREADS / 4) {
+    int at = first + lane_index() / 4;
+    Rank rank = list[min(at, count - 1)];
+    int place = count_better(list, lane_index() % 4 * 2, count, 8, rank);
+    place += __shfl_xor_sync(ALL_LANES, place, 1);
+    place += __shfl_xor_sync(ALL_LANES, place, 2);
+    if (at < count && lane_index() % 4 == 0) sorted[place] = rank;
+  }
+  __syncthreads();
 }
 
 // Puts the best `k` of a list first, in order: a counting sort into bins that span the values down to `least`, after
@@ -57,11 +86,10 @@ __device__ __forceinline__ void sort_best(
 #pragma unroll 1
   for (int at = threadIdx.x; at < count; at += THREADS) {
     Rank rank = binned[at];
-    int bin = bin_of(rank), start = bin ? cursors[bin - 1] : 0, end = cursors[bin], place = start;
+    int bin = bin_of(rank), start = bin ? cursors[bin - 1] : 0;
     if (start >= k) break;
-#pragma unroll 4
-    for (int other = start; other < end; ++other) place += binned[other] > rank;
-    list[place] = rank;
+    start &= ~1;  // All before the bin are better.
+    list[start + count_better(binned, start, cursors[bin], 2, rank)] = rank;
   }
   __syncthreads();
 }
@@ -71,22 +99,34 @@ struct Kept {
   u64 mass;
 };
 
-// The sorted top-k of a row, two tokens to a thread, with the mass that precedes each.
+// The sorted top-k of a row, two tokens to a thread, with the mass that precedes each. If they fit in the first warp,
+// the others stay out.
 struct Shortlist {
+  bool is_one_warp;
   Rank ranks[3];  // The third is the next thread's first. Zero past the end.
   u64 before[3];
   u64 total;
 
-  template <class Scale> __device__ Shortlist(const Rank* sorted, int count, const Scale& scale, Noticeboard& board) {
+  __device__ static bool takes_part(int count) { return count > 2 * WARP || warp_index() == 0; }
+
+  template <class Scale>
+  __device__ Shortlist(const Rank* sorted, int count, const Scale& scale, Noticeboard& board)
+      : is_one_warp(count <= 2 * WARP) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) ranks[i] = 2 * threadIdx.x + i < count ? sorted[2 * threadIdx.x + i] : 0;
-    u64 first = ranks[0] ? weight_of(scale, finite(value_of(ranks[0]))) : 0;
-    u64 second = ranks[1] ? weight_of(scale, finite(value_of(ranks[1]))) : 0;
-    auto scanned = block_scan(first + second, board.scan);
-    before[0] = scanned.before;
-    before[1] = before[0] + first;
-    before[2] = before[1] + second;
-    total = scanned.total;
+    u64 first = ranks[0] ? weight_of(scale, value_of(ranks[0])) : 0;
+    u64 second = ranks[1] ? weight_of(scale, value_of(ranks[1])) : 0;
+    before[2] = warp_inclusive_sum(first + second);
+    total = __shfl_sync(ALL_LANES, before[2], WARP - 1);
+    if (!is_one_warp) {
+      if (lane_index() == 0) board.scan[warp_index()] = total;
+      __syncthreads();
+      u64 of_lane = lane_index() < WARPS ? board.scan[lane_index()] : 0;
+      before[2] += warp_sum(lane_index() < warp_index() ? of_lane : 0);
+      total = warp_sum(of_lane);
+    }
+    before[1] = before[2] - second;
+    before[0] = before[1] - first;
   }
 
   // Applies top-p and the cut of min-p. What they keep is a prefix and never empty, so exactly one token ends it.
@@ -99,7 +139,8 @@ struct Shortlist {
       board.words[0] = ranks[i];
       board.words[1] = before[i + 1];
     }
-    __syncthreads();
+    if (is_one_warp) __syncwarp();
+    else __syncthreads();
     return {board.words[0], board.words[1]};
   }
 

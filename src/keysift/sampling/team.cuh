@@ -5,13 +5,39 @@
 
 constexpr int THREADS = 512;
 constexpr int WARPS = THREADS / WARP;
-constexpr int LARGEST_TEAM = 16;
+constexpr int INBOX = 256;  // Words; a multiple of the largest team's warps.
 
 // Three 32-bit reductions, which are single instructions from sm_80 on.
 __device__ __forceinline__ u64 warp_sum(u64 value) {
   u64 low = warp_reduce(u32(value) & 0xffffff, Plus()), middle = warp_reduce(u32(value >> 24) & 0xffffff, Plus());
   return low + (middle << 24) + (u64(warp_reduce(u32(value >> 48), Plus())) << 48);
 }
+
+// For one block scan at a time, and what one thread then tells the others.
+struct Noticeboard {
+  u64 scan[WARP];
+  u64 words[4];
+};
+
+// The block's amounts, laid end to end in order of thread. It is cheaper than a scan: one warp at most needs more
+// than sums. A barrier must pass before `board.scan` is used again.
+struct Line {
+  u64 own, of_warp, before_warp, total;
+
+  __device__ Line(u64 own, Noticeboard& board) : own(own), of_warp(warp_sum(own)) {
+    if (lane_index() == 0) board.scan[warp_index()] = of_warp;
+    __syncthreads();
+    u64 of_lane = lane_index() < WARPS ? board.scan[lane_index()] : 0;
+    before_warp = warp_sum(lane_index() < warp_index() ? of_lane : 0);
+    total = warp_sum(of_lane);
+  }
+
+  // How far into this thread's amount a point lies; `own` or more if it lies elsewhere.
+  __device__ u64 offset_of(u64 point) const {
+    if (point - before_warp >= of_warp) return own;
+    return point - before_warp - (warp_inclusive_sum(own) - own);
+  }
+};
 
 // Counts the bytes that other blocks have sent here. A store that signals it costs a fraction of a cluster barrier,
 // and leaves the L1 cache alone. Each use is `send` by the senders, then `receive` by every block.
@@ -58,8 +84,8 @@ struct Doorbell {
 #endif
 };
 
-struct Mailroom {
-  u64 inboxes[2][LARGEST_TEAM * WARPS];
+struct alignas(16) Mailroom {
+  u64 inboxes[2][INBOX];
   Doorbell doorbells[3];  // One for each inbox, and one for `collect`.
 };
 
@@ -76,30 +102,37 @@ struct Team {
     Doorbell::announce_installed();
   }
 
-  // Call once, before the first exchange.
+  // Call once, before the first exchange. It is also a barrier for the block.
   __device__ void assemble() const {
     if (size > 1) Doorbell::await_installed();
+    __syncthreads();
   }
 
   __device__ int warps() const { return size * WARPS; }
   __device__ int warp() const { return rank * WARPS + warp_index(); }
   __device__ int divide(int count) const { return (count + size - 1) >> (31 - __clz(size)); }
 
-  // Every warp's word, by `warp()`, to read before the next exchange. Two inboxes are enough: nobody can send the
-  // exchange after the next until every warp has sent the next, and so has finished reading this one.
-  __device__ const u64* exchange(u64 word) {
-    int turn = exchanges & 1;
-    u64* inbox = mail.inboxes[turn];
+  // An exchange: every warp posts one word or more, `count` in all, and then all blocks receive them. Read them
+  // before posting again. Two inboxes are enough: nobody can post to the exchange after the next until every warp
+  // has posted to the next, and so has finished reading this one.
+  __device__ void post(int position, u64 word) {
+    u64* target = mail.inboxes[exchanges & 1] + position;
     __syncwarp();
-    if (size == 1) {
-      if (lane_index() == 0) inbox[warp()] = word;
-      __syncthreads();
-    } else {
-      if (lane_index() < size) mail.doorbells[turn].send(lane_index(), inbox + warp(), word);
-      mail.doorbells[turn].receive(warps(), exchanges >> 1);
-    }
-    ++exchanges;
-    return inbox;
+    if (size == 1 && lane_index() == 0) *target = word;
+    if (size > 1 && lane_index() < size) mail.doorbells[exchanges & 1].send(lane_index(), target, word);
+    __syncwarp();
+  }
+
+  __device__ const u64* receive(int count) {
+    if (size == 1) __syncthreads();
+    else mail.doorbells[exchanges & 1].receive(count, exchanges >> 1);
+    return mail.inboxes[exchanges++ & 1];
+  }
+
+  // Every warp's word, by `warp()`.
+  __device__ const u64* exchange(u64 word) {
+    post(warp(), word);
+    return receive(warps());
   }
 
   __device__ u64 sum(u64 of_thread) {

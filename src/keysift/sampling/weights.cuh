@@ -12,7 +12,12 @@ constexpr f32 LARGEST_FLOAT = 3.40282347e38f;
 
 __device__ __forceinline__ f32 infinity() { return __uint_as_float(INFINITY_BITS<f32>); }
 __device__ __forceinline__ f32 finite(f32 value) { return fminf(value, LARGEST_FLOAT); }
-__device__ __forceinline__ u32 key_of(f32 value) { return ordered<f32>(__float_as_uint(value)); }
+
+// `ordered`, for a value that is not NaN.
+__device__ __forceinline__ u32 key_of(f32 value) {
+  u32 bits = __float_as_uint(value);
+  return i32(bits) < 0 ? 0u - bits : bits | SIGN_BIT<f32>;
+}
 __device__ __forceinline__ f32 value_of_key(u32 key) { return __uint_as_float(from_ordered<f32>(key)); }
 
 // A token as one integer that is greater for the better token: by value, and then by lower index.
@@ -56,9 +61,10 @@ struct WeightSum {
   __device__ u64 total() const { return (u64(high) << 20) + u64(i64(i32(low))); }
 };
 
+// For a value that is not NaN.
 template <class Scale> __device__ __forceinline__ u64 weight_of(const Scale& scale, f32 value) {
   WeightSum sum;
-  sum.add(scale.share(value));
+  sum.add(scale.share(finite(value)));
   return sum.total();
 }
 
