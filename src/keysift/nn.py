@@ -14,6 +14,9 @@ from keysift.hashing.arguments import take_mask
 from keysift.selection import TopK, segment_topk
 
 
+__all__ = ["IdLookup", "SegmentTopK"]
+
+
 class SegmentTopK(torch.nn.Module):
     """`segment_topk` as a module. It does not wait for the GPU.
 

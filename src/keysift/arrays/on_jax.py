@@ -60,7 +60,7 @@ def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordi
         specs = [*map(_spec, state), *filter(None, call.outputs), Spec((workspace,), dtypes.UINT8)]
         results = jax.ffi.ffi_call(
             xla.TARGET,
-            [jax.ShapeDtypeStruct(spec.shape, _native(spec.dtype, "the result")) for spec in specs],
+            [jax.ShapeDtypeStruct(spec.shape, native_dtype(spec.dtype, "the result")) for spec in specs],
             vmap_method="sequential",
             input_output_aliases={position: position for position in range(len(state))},
         )(*jax.tree.leaves(arrays), *after, call=np.int64(call.name))
@@ -71,7 +71,7 @@ def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordi
     return jax.jit(call_operation, donate_argnums=(0,) if donate else ())
 
 
-def _native(dtype: DType, name: str) -> np.dtype[Any]:
+def native_dtype(dtype: DType, name: str) -> np.dtype[Any]:
     native = on_numpy.native_dtype(dtype)
     if jax.dtypes.canonicalize_dtype(native) != native:
         raise TypeError(
@@ -137,7 +137,7 @@ class JaxPlace(Place):
             return value
         if not isinstance(value, jax.Array):
             host = on_numpy.to_host(value, name)
-            _native(on_numpy.dtype_of(host.dtype), name)
+            native_dtype(on_numpy.dtype_of(host.dtype), name)
             value = host.copy()  # JAX may read the memory after the caller has changed it.
         elif value.devices() == {self.device}:
             return value
@@ -156,7 +156,7 @@ class JaxPlace(Place):
         return on_numpy.dtype_of(array.dtype)
 
     def native(self, dtype: DType) -> Any:
-        return _native(dtype, "the dtype")
+        return native_dtype(dtype, "the dtype")
 
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()

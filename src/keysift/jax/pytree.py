@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from keysift.arrays import Array, Place, on_jax, place_on
+from keysift.arrays import Array, Place, as_dtype, on_jax, place_on
 from keysift.container import Container
 from keysift.storage import pickles
 
@@ -39,8 +39,8 @@ class Immutable:
 
     def _create(self, capacity: int, **options: Any) -> None:
         for name, value in options.items():
-            if name.endswith("dtype") and value is None:
-                raise TypeError(f"{name} must be a dtype, got None")
+            if name.endswith("dtype"):
+                on_jax.native_dtype(as_dtype(value, name), name)
         container = self._MUTABLE(capacity, grow=False, **options)
         container._library = "jax"
         container._allocate_in(on_jax.place_on(None, owns_state=False))
