@@ -6,8 +6,6 @@
 
 #include <cstdint>
 
-namespace {
-
 using Pair = cuco::pair<int64_t, int32_t>;
 
 struct PairAt {
@@ -22,6 +20,8 @@ struct Map {
   virtual void assign(PairAt pairs, int64_t n, cudaStream_t stream) = 0;
   virtual void find(const int64_t* keys, int32_t* values, int64_t n, cudaStream_t stream) = 0;
 };
+
+namespace {
 
 template <class Probing, int BUCKET>
 struct StaticMap final : Map {

@@ -11,7 +11,7 @@ from keysift.runtime import pool
 @pytest.fixture
 def n(backend, monkeypatch):
     monkeypatch.setattr(pool, "threads", lambda: 5)
-    return {"emulated": 40_000, "cuda": 1_500_000}.get(backend.name, 200_000)
+    return {"emulated": 40_000, "cuda": 2_000_000}.get(backend.name, 200_000)
 
 
 def draw_keys(rng, kind, n):
@@ -59,6 +59,25 @@ def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
         m.insert(backend.array(keys[part]), backend.array(values[part]), reduce=reduce)
     expected = pd.Series(values).groupby(keys).agg(reduce)
     assert len(m) == len(expected)
+    backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
+
+
+@pytest.mark.parametrize("reduce", ["last", "sum"])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, reduce, fixed):
+    """Too few for a sample to notice, but enough to overflow the bins that a GPU sorts them into."""
+    keys, values, mask = rng.integers(0, 2 * n, 2 * n), rng.integers(0, 9, 2 * n).astype("f4"), rng.random(2 * n) < 0.95
+    keys[rng.random(2 * n) < 0.007] = 5
+    capacity = n + n // 5
+    m = ks.HashMap(capacity, grow=not fixed)
+    for part in (slice(0, n), slice(n, None)):
+        m.insert(
+            *(backend.array(array[part]) for array in (keys, values)), mask=backend.array(mask[part]), reduce=reduce
+        )
+    expected = pd.Series(values[mask]).groupby(keys[mask], sort=False).agg(reduce)
+    expected = expected.iloc[: capacity if fixed else None].sort_index()
+    assert len(m) == len(expected) and bool(m.overflowed) == fixed
+    backend.assert_same(m.items()[0], expected.index.to_numpy())
     backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
 
 

@@ -40,12 +40,17 @@ def longest_cluster(backend, container):
 
 
 @pytest.mark.parametrize("layout", VALUES)
-def test_tag_zero_and_a_cluster_that_wraps(backend, known_seed, layout):
-    tags = [0, 1, *(number << 10 | 1022 for number in range(1, 40))]
+@pytest.mark.parametrize("capacity", [2000, 8192, 8704, 30_000])
+def test_extreme_tags_and_a_cluster_that_wraps(backend, known_seed, layout, capacity):
+    tags = [((top << 60) + low) % 2**64 for top in range(16) for low in (-1, 0, 1)]
+    tags += [number << 10 | 1022 for number in range(1, 40)]
     keys, values = np.array([key_with_tag(tag) for tag in tags], "u8"), values_for(layout, range(len(tags)))
     m = ks.HashMap()
     m.insert(backend.array(keys), backend.array(values))
-    m.reserve(2000)
+    m.reserve(capacity)
+    backend.assert_same(m.items()[0], np.sort(keys))
+    m.erase(backend.array(keys[::2]))
+    m.insert(backend.array(keys), backend.array(values), reduce="first")
     m.freeze()
     backend.assert_same(m.get(backend.array(keys)), values)
     backend.assert_same(m.items()[0], np.sort(keys))
@@ -134,8 +139,11 @@ def plan_everything(gpu, n):
             yield operations.INSERT.plan(gpu, (geometry, reduce, False, False), state, keys, None, None)
         yield operations.LOOKUP.plan(gpu, (frozen, True, True), state, keys, None, None)
         yield operations.ERASE.plan(gpu, (geometry,), state, keys, None)
+    yield operations.INSERT.plan(
+        gpu, (for_writing(packed, 2 * n, True), "last", False, False), state, Spec((n,), INT64), None, None
+    )
     yield operations.REBUILD.plan(gpu, (geometry, frozen), state)
-    yield operations.SKETCH.plan(gpu, (geometry,), state, keys, None)
+    yield operations.FORESEE.plan(gpu, (geometry, INT64), state, keys, None)
     yield operations.CLEAR.plan(gpu, (geometry,), state)
     yield operations.LIST.plan(gpu, (for_writing(packed, n, fixed=True), n), state)
     indexer = for_writing(Schema(FLOAT32, (3,), INT32, None), n, fixed=True)
@@ -143,7 +151,7 @@ def plan_everything(gpu, n):
 
 
 def test_kernels_compile(offline_gpu):
-    list(plan_everything(offline_gpu, 1000))
+    list(plan_everything(offline_gpu, 10**6))
     offline_gpu.assert_compiled_all("hashing")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,16 @@ from numpy.typing import NDArray
 
 from keysift.hashing import cpu_keys, cpu_values
 from keysift.hashing.cpu_table import Batch, Source, Table
-from keysift.hashing.geometry import COUNT, HEADER_BYTES, OVERFLOWED, SEED, SLOT_BYTES, Geometry, as_geometry
+from keysift.hashing.geometry import (
+    COUNT,
+    HEADER_BYTES,
+    OVERFLOWED,
+    SEED,
+    SKETCH_REGISTERS,
+    SLOT_BYTES,
+    Geometry,
+    as_geometry,
+)
 from keysift.runtime import dtypes, pool
 from keysift.runtime.operation import Buffer
 from keysift.runtime.order import order_of
@@ -19,6 +29,8 @@ _GRAIN = 16_384
 _BYTES_GRAIN = 1 << 21
 _MOST_SCANNERS = 16
 """Where every part scans the whole batch for its own keys, more parts than this gain nothing."""
+_MARGIN = 64
+"""Covers the error of a small estimate."""
 _FLOAT_SUMS = {
     dtypes.FLOAT16: cpu_values.ADD_FLOAT16,
     dtypes.BFLOAT16: cpu_values.ADD_BFLOAT16,
@@ -47,7 +59,7 @@ def _table(geometry: Geometry, state: Buffer) -> Table:
             geometry.slots,
             geometry.regions,
             geometry.last_in_region,
-            int(geometry.filtered),
+            geometry.tag_bits,
             int(schema.in_rows),
         ),
         *(keys, schema.key_width, schema.key.size, schema.key.infinity_bits),
@@ -156,11 +168,27 @@ def erase(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> Non
     header[COUNT] = cpu_keys.erase(table, batch, _tags(table, batch, parts)[0], int(header[COUNT]))
 
 
-def sketch(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, registers: Buffer, sieve: int) -> None:
-    _, table, batch, _ = _unpack(options[0], state, keys, mask)
-    of_parts = np.zeros((pool.parts_for(batch.size, 4 * _GRAIN), registers.size), np.int32)
-    pool.run(cpu_keys.sketch, len(of_parts), table, batch, sieve, of_parts)
-    of_parts.max(0, out=registers.numbers)
+def foresee(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, entries: Buffer) -> None:
+    geometry, table, batch, _ = _unpack(options[0], state, keys, mask)
+    count = int(_header(state)[COUNT])
+    if count + batch.size <= geometry.capacity:
+        entries.numbers[0] = count + batch.size
+    else:
+        entries.numbers[0] = ~(count + min(batch.size, _estimate_new(table, batch, count) + _MARGIN))
+
+
+def _estimate_new(table: Table, batch: Batch, count: int) -> int:
+    """About how many distinct keys the table lacks."""
+    if batch.size <= _MARGIN:
+        return 0
+    sample = 1 << min(19, (count // 8192).bit_length())
+    of_parts = np.zeros((pool.parts_for(batch.size, 4 * _GRAIN), SKETCH_REGISTERS), np.int32)
+    pool.run(cpu_keys.sketch, len(of_parts), table, batch, 2 * (sample - 1), of_parts)
+    ranks = of_parts.max(0)
+    estimate, unused = 0.7213 * len(ranks) ** 2 / np.ldexp(1.0, -ranks).sum(), np.count_nonzero(ranks == 0)
+    if estimate < 2.5 * len(ranks) and unused:
+        estimate = len(ranks) * math.log(len(ranks) / unused)
+    return int(estimate * sample)
 
 
 def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:

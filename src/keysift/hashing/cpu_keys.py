@@ -12,7 +12,7 @@ import numpy as np
 from keysift.hashing import cpu_table as t
 from keysift.hashing.cpu_memory import prefetch, read, store, write
 from keysift.hashing.cpu_table import AHEAD, NONE, Batch, Source, Table
-from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SLOT_BYTES
+from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SPARE_SLOTS
 from keysift.runtime import jit
 from keysift.runtime.intrinsics import leading_zeros
 
@@ -96,7 +96,8 @@ def claim(
             if t.tag_in(table, slot):
                 where[i] = 2 * t.cell_of(table, slot)
             elif added < room:
-                t.set_slot(table, slot, tags[i] if tags[i] else 1, ROW_BITS - count - i if table.in_rows else 0)
+                payload = ROW_BITS - count - i if table.in_rows else 0
+                t.take(table, slot, t.home(table, tags[i]), t.stored(table, tags[i]), payload)
                 where[i] = 2 * slot + 1
                 added += 1
             else:
@@ -154,15 +155,16 @@ def follow_rows(part: int, parts: int, where: Array, count: int, ids: int, id_si
 
 @jit.helper
 def _free_slot(table: Table, hole: int) -> None:
-    """Empties a slot, and moves back the entries that would be cut off from their homes."""
-    slot = t.following(table, hole)
+    """Empties a slot, and places the run of taken slots around it anew, filters included."""
+    slot = hole
+    while slot < table.size and t.tag_in(table, t.step(table, slot, -1)):
+        slot = t.step(table, slot, -1)
     while t.tag_in(table, slot):
-        tag = t.tag_in(table, slot)
-        if (slot - t.home(table, tag)) & table.last_in_region >= (slot - hole) & table.last_in_region:
-            t.set_slot(table, hole, tag, t.payload_in(table, slot))
-            hole = slot
-        slot = t.following(table, slot)
-    t.set_slot(table, hole, 0, 0)
+        tag, payload = t.tag_in(table, slot) & table.tag_bits, t.payload_in(table, slot)
+        t.set_slot(table, slot, 0, 0)
+        if slot != hole:
+            t.append(table, (slot & ~table.last_in_region) + (tag & table.last_in_region & -2), tag, payload)
+        slot = t.step(table, slot, 1)
 
 
 @jit.helper
@@ -199,28 +201,21 @@ def rebuild(part: int, parts: int, old: Table, new: Table, kept: int) -> None:
     low, high = t.share(new.regions, part, parts)
     first, last = low * old.regions // new.regions, (high * old.regions - 1) // new.regions
     for slot in range(first * REGION, min(old.size, (last + 1) * REGION)):
-        tag = t.tag_in(old, slot)
-        if tag == 0 or not low <= t.region_of(new, tag) < high:
-            continue
-        if slot % 4 == 0:
-            prefetch(new.slots + ((t.region_of(new, tag) + 2) * REGION + slot % REGION) * SLOT_BYTES)
-        free = home = t.home(new, tag)
-        while t.tag_in(new, free):
-            free = t.following(new, free)
-        t.set_slot(new, free, tag, t.payload_in(old, slot) & kept)
-        if new.filtered and free >> 1 != home >> 1:
-            half, bit = t.filter_of(tag)
-            t.set_payload(new, home + half, t.payload_in(new, home + half) | bit)
-    if part == 0:
-        t.set_slot(new, new.size, t.tag_in(old, old.size), t.payload_in(old, old.size) & kept)
+        if t.tag_in(old, slot):
+            tag = t.whole_tag(old, slot)
+            if low <= t.region_of(new, tag) < high:
+                t.prefetch_slot(new, t.home(new, tag) + 2 * REGION)
+                t.append(new, t.home(new, tag), t.stored(new, tag), t.payload_in(old, slot) & kept)
+    for spare in range(SPARE_SLOTS if part == 0 else 0):
+        t.set_slot(new, new.size + spare, t.tag_in(old, old.size + spare), t.payload_in(old, old.size + spare) & kept)
 
 
 @jit.kernel
 def list_entries(table: Table, keys: int, values: int) -> None:
     listed = 0
-    for slot in range(table.size + 1):
+    for slot in range(table.size + SPARE_SLOTS):
         if t.tag_in(table, slot):
-            word = t.mix(0 if slot == table.size else t.tag_in(table, slot), t.INVERSE_MULTIPLIER) ^ table.seed
+            word = t.mix(t.whole_tag(table, slot), t.INVERSE_MULTIPLIER) ^ table.seed
             for k in range(table.key_width):
                 write(t.key_at(table, keys, listed), k, table.key_size, word >> 8 * table.key_size * k)
             write(values, listed, table.value_size, t.payload_in(table, slot))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keysift.hashing.cpu_memory import load, prefetch, read, store, write
-from keysift.hashing.geometry import REGION, ROW_BITS, SLOT_BYTES
+from keysift.hashing.geometry import LOW_TAG_BITS, REGION, ROW_BITS, SLOT_BYTES
 from keysift.runtime import jit
 
 NONE = -1
@@ -25,7 +25,7 @@ class Table(NamedTuple):
     size: int
     regions: int
     last_in_region: int
-    filtered: int
+    tag_bits: int
     in_rows: int
     keys: int
     key_width: int
@@ -116,7 +116,7 @@ def tag_of(table: Table, key: int) -> Any:
         shift += 8 * table.key_size
         if shift == 64 or k == table.key_width - 1:
             tag, word, shift = mix(tag ^ word, MULTIPLIER), 0, 0
-    return 1 if tag == 0 and is_wide(table) else tag
+    return tag | is_wide(table)
 
 
 @jit.helper
@@ -175,30 +175,67 @@ def region_of(table: Table, tag: int) -> int:
 
 
 @jit.helper
-def home(table: Table, tag: int) -> Any:
-    return region_of(table, tag) * REGION + (tag & table.last_in_region & -2) if tag else table.size
+def home(table: Table, tag: int) -> int:
+    if tag & LOW_TAG_BITS == 0:
+        return table.size + 2 * (tag >> 60 & 15)
+    return region_of(table, tag) * REGION + (tag & table.last_in_region & -2)
 
 
 @jit.helper
-def following(table: Table, slot: int) -> int:
-    return slot ^ ((slot ^ (slot + 1)) & table.last_in_region)
+def stored(table: Table, tag: int) -> int:
+    return tag & table.tag_bits if tag & LOW_TAG_BITS else 1
 
 
 @jit.helper
-def filter_of(tag: int) -> tuple[int, int]:
-    """Which slot of its home bucket holds the tag's bit of the filter, and that bit."""
-    return tag >> 14 & 1, 1 << (48 + (tag >> 10 & 15))
+def whole_tag(table: Table, slot: int) -> Any:
+    """Of a taken slot. A region that drops the top bits spans at most a sixteenth of all tags."""
+    if slot >= table.size:
+        return (slot - table.size) >> 1 << 60
+    low, region = tag_in(table, slot) & table.tag_bits, slot // REGION
+    if table.tag_bits != LOW_TAG_BITS:
+        return low
+    top = 16 * region // table.regions
+    return (top + (region_of(table, top << 60 | low) != region)) << 60 | low
+
+
+@jit.helper
+def step(table: Table, slot: int, by: int) -> int:
+    return slot ^ ((slot ^ (slot + by)) & table.last_in_region)
+
+
+@jit.helper
+def filter_of(table: Table, tag: int) -> tuple[int, int]:
+    """Which slot of its home bucket holds the tag's bit of the filter; and that bit, or 0 if there are no filters."""
+    return tag >> 10 & 1, 1 << (60 + (tag >> 11 & 3)) & ~table.tag_bits
+
+
+@jit.helper
+def take(table: Table, slot: int, start: int, tag: int, payload: int) -> None:
+    """Fills the first free slot after the home `start` of a stored tag."""
+    set_slot(table, slot, tag, payload)
+    if slot >> 1 != start >> 1:
+        half, bit = filter_of(table, tag)
+        set_slot(table, start + half, tag_in(table, start + half) | bit, payload_in(table, start + half))
+
+
+@jit.helper
+def append(table: Table, start: int, tag: int, payload: int) -> None:
+    """Adds a stored tag whose key is not there."""
+    slot = start
+    while tag_in(table, slot):
+        slot = step(table, slot, 1)
+    take(table, slot, start, tag, payload)
 
 
 @jit.helper
 def probe(table: Table, tag: int, key: int, count: int, new_keys: int) -> Any:
     """The slot of a key, or the free one that it would take. Rows from `count` on are still in `new_keys`."""
-    slot, tag = home(table, tag), tag if tag else 1
+    slot, wanted = home(table, tag), stored(table, tag)
     while True:
-        seen = tag_in(table, slot)
-        if seen == 0 or (seen == tag and not is_wide(table)):
+        seen = tag_in(table, slot) & table.tag_bits
+        if seen == 0 or (seen == wanted and not is_wide(table)):
             return slot
-        if seen == tag:
+        if seen == wanted:
             row = row_in(table, slot)
             other = key_at(table, table.keys, row) if row < count else key_at(table, new_keys, row - count)
             k = 0
@@ -206,19 +243,16 @@ def probe(table: Table, tag: int, key: int, count: int, new_keys: int) -> Any:
                 k += 1
             if k == table.key_width:
                 return slot
-        slot = following(table, slot)
+        slot = step(table, slot, 1)
 
 
 @jit.helper
 def find(table: Table, tag: int, key: int) -> Any:
-    """The slot of a key, or `NONE`."""
-    if table.filtered and tag:
-        first, (half, bit) = home(table, tag), filter_of(tag)
-        if (
-            (tag_in(table, first) != tag)
-            & (tag_in(table, first + 1) != tag)
-            & (payload_in(table, first + half) & bit == 0)
-        ):
-            return NONE
+    """The slot of a key, or `NONE`. Most keys are decided in their home bucket, without a branch to mispredict."""
+    start, wanted, (half, bit) = home(table, tag), stored(table, tag), filter_of(table, tag)
+    first, second = tag_in(table, start) & table.tag_bits, tag_in(table, start + 1) & table.tag_bits
+    here, onward = (first == wanted) | (second == wanted), (second != 0) & (bit & ~tag_in(table, start + half) == 0)
+    if not ((onward & ~here) | is_wide(table)):
+        return (start + (second == wanted)) | (np.int64(here) - 1)
     slot = probe(table, tag, key, ROW_BITS, 0)
     return slot if tag_in(table, slot) else NONE

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from keysift.hashing.geometry import SKETCH_REGISTERS, Geometry, Schema, as_geometry
+from keysift.hashing.geometry import SKETCH_REGISTERS, SLOT_BYTES, SPARE_SLOTS, Geometry, Schema, as_geometry
 from keysift.runtime.dtypes import UNSIGNED, DType, to_signed
 from keysift.runtime.gpu import Gpu, Launch
 from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
@@ -14,6 +15,10 @@ from keysift.sorting.cuda import plan_sort
 _THREADS = 512
 _MOST_BLOCKS = 1024
 """As in phases.cuh."""
+_MOST_BINS = 1024
+"""As in bulk.cuh."""
+_WAVES = 8
+"""Of blocks that loop: enough to even out their speeds, and few enough to end at once when there is nothing to do."""
 _REDUCE = {"last": "LAST", "first": "FIRST", "sum": "SUM", "min": "MINIMUM", "max": "MAXIMUM"}
 
 Fields = Callable[[int], tuple[int, ...]]
@@ -31,20 +36,20 @@ def _table_type(schema: Schema, value: DType | None = None) -> str:
 
 
 def _table_fields(geometry: Geometry) -> Fields:
-    """`Table`; its first five fields are the header and the `Slots`."""
+    """`Table`; its first six fields are the header and the `Slots`."""
     slots, marks, keys, values, _ = geometry.offsets
-    size, regions, last, rows = geometry.slots, geometry.regions, geometry.last_in_region, geometry.rows
-    return lambda at: (at, at + slots, size, regions, last, at + marks, at + keys, at + values, rows)
+    shape, rows = (geometry.slots, geometry.regions, geometry.last_in_region, geometry.tag_bits), geometry.rows
+    return lambda at: (at, at + slots, *shape, at + marks, at + keys, at + values, rows)
 
 
 def _scratch_fields(layout: Layout, n: int, needs_where: bool, admits: bool) -> Fields:
-    """`Scratch`."""
+    """`Scratch`. Its last 16 bytes a key, if it `admits`, are `where` and `seen`."""
     words = ceil_div(n, 32)
-    tallies, where = layout.add(64), layout.add(8 * n if needs_where else 0)
-    firsts, ranks = layout.add(4 * words), layout.add(4 * (_MOST_BLOCKS + words))
+    tallies, firsts, ranks = layout.add(64), layout.add(4 * words), layout.add(4 * (_MOST_BLOCKS + words))
+    admitted, where = layout.add(n if admits else 0), layout.add(8 * n if needs_where or admits else 0)
     if not admits:
         return lambda at: (at + tallies, at + where, at + firsts, at + ranks, 0, 0)
-    seen, admitted = layout.add(8 * n), layout.add(n)
+    seen = layout.add(8 * n)
     return lambda at: (at + tallies, at + where, at + firsts, at + ranks, at + seen, at + admitted)
 
 
@@ -72,8 +77,8 @@ def plan_clear(gpu: Gpu, options: Any, table: Spec) -> Plan:
 
 
 def plan_lookup(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None) -> Plan:
-    geometry, schema, fields, n = _unpack(options[0], keys)
-    (kernel,) = gpu.load("hashing/lookup.cuh", f"lookup<{_table_type(schema)}, {str(geometry.filtered).lower()}>")
+    _, schema, fields, n = _unpack(options[0], keys)
+    (kernel,) = gpu.load("hashing/lookup.cuh", f"lookup<{_table_type(schema)}>")
     run, period = kernel.configure(ceil_div(n, 256), 256), default.size if default else 0
 
     def launch(
@@ -102,14 +107,18 @@ def plan_insert(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | No
     reduce, wants_won, ordered = options[1:]
     compares, adds_floats = reduce in ("min", "max"), reduce == "sum" and schema.value.is_float
     value = schema.value if compares or adds_floats else None
-    arguments, period = f"<{_table_type(schema, value)}, {_REDUCE[reduce]}>", values.size if values else 0
+    arguments, period = f"{_table_type(schema, value)}, {_REDUCE[reduce]}", values.size if values else 0
     if (compares and schema.value_width > 1) or (adds_floats and (ordered or schema.value.size == 2)):
         return _plan_fold(gpu, geometry, n, arguments, period)
 
-    run = _cooperative(gpu, "insert.cuh", f"insert{arguments}", n * schema.value_width)
-    one_pass = (reduce == "sum" and not schema.in_rows) or (reduce == "last" and schema.packed and not wants_won)
+    overwrites = reduce == "last" and schema.packed and not wants_won
+    adds_in_slots = reduce == "sum" and not schema.in_rows
+    if (overwrites or (adds_in_slots and schema.value.size >= 4)) and _suits_bulk(gpu, geometry, n):
+        return _plan_bulk(gpu, geometry, n, arguments, period)
+
+    run = _cooperative(gpu, "insert.cuh", f"insert<{arguments}>", n * schema.value_width)
     layout = Layout()
-    scratch = _scratch_fields(layout, n, geometry.fixed or not one_pass, geometry.fixed)
+    scratch = _scratch_fields(layout, n, not (overwrites or adds_in_slots), geometry.fixed)
 
     def launch(stream: int, workspace: int, table: int, keys: int, mask: int, values: int, won: int, bits: int) -> None:
         run(stream, *fields(table), keys, mask, n, *scratch(workspace), values, period, bits, won)
@@ -117,12 +126,60 @@ def plan_insert(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | No
     return Plan(launch, layout.nbytes)
 
 
+def _suits_bulk(gpu: Gpu, geometry: Geometry, n: int) -> bool:
+    """Whether a pass over the whole table costs less than a random access for each key."""
+    uncached = geometry.slots * SLOT_BYTES > gpu.l2_bytes
+    return uncached and 4 * n >= geometry.slots and geometry.regions <= _MOST_BINS**2
+
+
+def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int) -> Plan:
+    items, regions, fields = 8 if gpu.max_shared >= 96 << 10 else 4, geometry.regions, _table_fields(geometry)
+    shift = ((regions - 1).bit_length() + 1) // 2
+    groups = ceil_div(regions, 1 << shift)
+    group_room, region_room = _room_for(n * 2**shift / regions), _room_for(n / regions)
+
+    begin = _cooperative(gpu, "bulk.cuh", f"begin_bulk<{arguments}>", n)
+    names = [f"spread<{arguments}, {items}, {second}>" for second in ("false", "true")]
+    *spreads, builder = gpu.load("hashing/bulk.cuh", *names, f"build<{arguments}>")
+    tile, shared = items * _THREADS, items * _THREADS * SLOT_BYTES
+    first, second = (
+        kernel.configure(
+            min(tiles, _WAVES * kernel.resident_blocks(_THREADS, shared)), _THREADS, shared=shared, overlap=True
+        )
+        for kernel, tiles in zip(spreads, (ceil_div(n, tile), groups * ceil_div(group_room, tile)), strict=True)
+    )
+    build = builder.configure(min(regions, _WAVES * builder.resident_blocks(256)), 256, overlap=True)
+
+    layout = Layout()
+    job, cursors = layout.add(64), layout.add(4 * (groups + regions))
+    by_group = layout.add(groups * group_room * SLOT_BYTES)
+    scratch = _scratch_fields(layout, n, False, geometry.fixed)
+    layout.nbytes -= 16 * n // 256 * 256 if geometry.fixed else 0  # The later kernels need neither `where` nor `seen`.
+    by_region = layout.add(regions * region_room * SLOT_BYTES)
+
+    def launch(stream: int, at: int, table: int, keys: int, mask: int, values: int, won: int, bits: int) -> None:
+        batch, source = (*fields(table), keys, mask, n), (values, period, bits)
+        group_bins = at + by_group, at + cursors, groups, group_room
+        region_bins = at + by_region, at + cursors + 4 * groups, regions, region_room
+        begin(stream, *batch, *scratch(at), *source, at + job, at + cursors, groups + regions)
+        first(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
+        second(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
+        build(stream, *fields(table), at + job, *region_bins)
+
+    return Plan(launch, layout.nbytes)
+
+
+def _room_for(mean: float) -> int:
+    """A bin's length, six standard deviations above what distinct keys put there."""
+    return 2 * math.ceil((mean + 6 * math.sqrt(mean)) / 2)
+
+
 def _plan_fold(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int) -> Plan:
     schema, fields = geometry.schema, _table_fields(geometry)
     locate = _cooperative(gpu, "fold.cuh", f"locate<{_table_type(schema)}>", n)
     sort = plan_sort(gpu, 1, n, 8, 4)
     blocks = min(ceil_div(n * schema.value_width, 256), 1 << 20)
-    fold = gpu.load("hashing/fold.cuh", f"fold{arguments}")[0].configure(blocks, 256)
+    fold = gpu.load("hashing/fold.cuh", f"fold<{arguments}>")[0].configure(blocks, 256)
     layout = Layout()
     scratch = _scratch_fields(layout, n, True, geometry.fixed)
     positions, sorting = layout.add(4 * n), layout.add(sort.workspace)
@@ -148,28 +205,29 @@ def plan_erase(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | Non
     return Plan(launch, layout.nbytes)
 
 
-def plan_sketch(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | None) -> Plan:
+def plan_foresee(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | None) -> Plan:
     _, schema, fields, n = _unpack(options[0], keys)
-    (kernel,) = gpu.load("hashing/upkeep.cuh", f"sketch<{_table_type(schema)}>")
-    run = kernel.configure(min(ceil_div(n, 8 * 1024), kernel.resident_blocks(1024)), 1024)
+    (kernel,) = gpu.load("hashing/upkeep.cuh", f"foresee<{_table_type(schema)}, {options[1].cuda}>")
+    run = kernel.configure(min(max(1, ceil_div(n, 8 * 1024)), kernel.resident_blocks(1024)), 1024)
+    sketch_bytes = 4 * (SKETCH_REGISTERS + 1)
 
-    def launch(stream: int, workspace: int, table: int, keys: int, mask: int, registers: int, sieve: int) -> None:
-        gpu.fill(stream, registers, 0, 4 * SKETCH_REGISTERS)
-        run(stream, *fields(table), keys, mask, n, sieve, registers)
+    def launch(stream: int, workspace: int, table: int, keys: int, mask: int, entries: int) -> None:
+        gpu.fill(stream, workspace, 0, sketch_bytes)
+        run(stream, *fields(table), keys, mask, n, workspace, entries)
 
-    return Plan(launch)
+    return Plan(launch, sketch_bytes)
 
 
 def plan_rebuild(gpu: Gpu, options: Any, table: Spec) -> Plan:
     old, new = map(as_geometry, options)
-    (kernel,) = gpu.load("hashing/upkeep.cuh", f"rebuild<{str(new.filtered).lower()}>")
+    (kernel,) = gpu.load("hashing/upkeep.cuh", "rebuild")
     run, kept = kernel.configure(new.regions, 256), to_signed(new.schema.payload_bits)
     old_fields, new_fields, source, target = _table_fields(old), _table_fields(new), old.offsets, new.offsets
     key_bytes = min(source.values - source.keys, target.values - target.keys)
     value_bytes = min(source.end - source.values, target.end - target.values)
 
     def launch(stream: int, workspace: int, table: int, rebuilt: int) -> None:
-        run(stream, *old_fields(table)[:5], *new_fields(rebuilt)[:5], kept)
+        run(stream, *old_fields(table)[:6], *new_fields(rebuilt)[:6], kept)
         gpu.fill(stream, rebuilt + target.marks, 0, target.keys - target.marks)
         gpu.copy(stream, rebuilt + target.keys, table + source.keys, key_bytes)
         gpu.copy(stream, rebuilt + target.values, table + source.values, value_bytes)
@@ -181,7 +239,7 @@ def plan_rebuild(gpu: Gpu, options: Any, table: Spec) -> Plan:
 def plan_list_entries(gpu: Gpu, options: Any, table: Spec) -> Plan:
     geometry = as_geometry(options[0])
     (kernel,) = gpu.load("hashing/upkeep.cuh", f"list_entries<{_table_type(geometry.schema)}>")
-    run, fields = kernel.configure(ceil_div(geometry.slots + 1, 256), 256), _table_fields(geometry)
+    run, fields = kernel.configure(ceil_div(geometry.slots + SPARE_SLOTS, 256), 256), _table_fields(geometry)
 
     def launch(stream: int, workspace: int, table: int, keys: int, values: int) -> None:
         gpu.fill(stream, workspace, 0, 8)

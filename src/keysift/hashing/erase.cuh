@@ -2,27 +2,28 @@
 #pragma once
 #include "hashing/phases.cuh"
 
-// A cluster is a run of taken slots. Its first doomed slot leads it.
-template <class Doomed> __device__ __forceinline__ bool leads_cluster(const Slots& slots, i64 slot, Doomed doomed) {
-  if (slot == slots.size) return true;
-  for (int probed = 0; probed < REGION; ++probed) {
-    slot = slots.step(slot, -1);
-    if (!slots.at[slot].tag) break;
-    if (doomed(slot)) return false;
+// A cluster is a run of taken slots. Its first doomed slot leads it, and gets its start; the others get NONE.
+template <class Doomed> __device__ __forceinline__ i64 cluster_led_by(const Slots& slots, i64 slot, Doomed doomed) {
+  for (int probed = 0; probed < REGION && slot < slots.size; ++probed) {
+    i64 before = slots.step(slot, -1);
+    if (!slots.at[before].tag) break;
+    if (doomed(before)) return NONE;
+    slot = before;
   }
-  return true;
+  return slot;
 }
 
-// Places the rest of a cluster anew. Entries only move back, and the free slots on either side stay free.
+// Places a cluster anew, filters included. Entries only move back, and the free slots on either side stay free.
 template <class Doomed> __device__ __forceinline__ void close_cluster(const Slots& slots, i64 slot, Doomed doomed) {
   for (int probed = 0; probed < REGION && slots.at[slot].tag; ++probed, slot = slots.step(slot, 1)) {
     Slot entry = slots.at[slot];
     bool stays = !doomed(slot);
     slots.at[slot] = {0, 0};
     if (!stays) continue;
-    i64 free = slots.home(entry.tag);
+    i64 home = (slot & ~slots.last_in_region) + slots.home_in_region(entry.tag), free = home;
     while (slots.at[free].tag) free = slots.step(free, 1);
-    slots.at[free] = entry;
+    slots.at[free] = {entry.tag & slots.tag_bits, entry.payload};
+    if (free / 2 != home / 2) slots.at[home + slots.filter_half(entry.tag)].tag |= slots.filter_bit(entry.tag);
   }
 }
 
@@ -45,7 +46,7 @@ __device__ __forceinline__ void fill_holes(const T& table, const Call& call, i64
   });
 }
 
-// `where` holds the slot of each key at one of its positions; then only those that lead a cluster.
+// `where` holds the slot of each key at one of its positions; then the start of each cluster to close.
 template <class T>
 __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
     erase(T table, typename T::Batch batch, Scratch scratch, i64* holes) {
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
     i64 slot = scratch.where[i];
     if (slot == NONE) return;
     if (T::IN_ROWS && cell_at(slot) < count) holes[atomicAdd(&scratch.tallies->holes, 1ull)] = cell_at(slot);
-    if (!leads_cluster(table.slots, slot, doomed)) scratch.where[i] = NONE;
+    scratch.where[i] = cluster_led_by(table.slots, slot, doomed);
   });
   call.sync();
   for_each(batch.size, [&](i64 i) {

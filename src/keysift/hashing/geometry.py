@@ -13,6 +13,10 @@ the region. So regions can be built apart: by a block in shared memory, or by a 
 | scalar values of 8 bytes | value | a mark for each slot |
 | vector values, wide keys, indexers | row | a key, a value and a mark for each row; rows have no gaps |
 
+With 16 regions or more, the region implies a tag's top 4 bits. A bucket uses those 2 × 4 bits as a **filter** of the
+tags that found it full, so that nearly every miss ends after one read. A free slot is zero, so the 16 tags whose other
+60 bits are zero each have a **spare** bucket, after the regions.
+
 A **mark** is 32 bits through which the duplicates of a key meet during a write.
 """
 
@@ -27,11 +31,15 @@ from keysift.runtime.operation import Layout, ceil_div
 
 REGION = 1024
 SLOT_BYTES = 16
+SPARE_SLOTS = 32
+LOW_TAG_BITS = (1 << 60) - 1
 HEADER_BYTES = 256
 COUNT, SEED, OVERFLOWED = range(3)
 """The header's 64-bit words."""
 ROW_BITS = (1 << 48) - 1
 SKETCH_REGISTERS = 4096
+"""A growing table is sized by a HyperLogLog sketch of the keys that it lacks, and can take a quarter more than its
+capacity: 12 standard errors. Only a sample of the keys is looked up, of which that quarter holds over a thousand."""
 
 
 class Schema(NamedTuple):
@@ -64,7 +72,7 @@ class Schema(NamedTuple):
 
     @property
     def payload_bits(self) -> int:
-        """The part of a payload that is neither mark nor filter."""
+        """The part of a payload that is no mark."""
         return ROW_BITS if self.in_rows else (1 << 8 * self.value.size) - 1
 
 
@@ -81,7 +89,7 @@ class Offsets(NamedTuple):
 class Geometry(NamedTuple):
     schema: Schema
     slots: int
-    """A power of two, or whole regions. One spare bucket follows them."""
+    """A power of two, or whole regions; without the spare ones."""
     rows: int
     """The most entries that the table may hold."""
     fixed: bool = False
@@ -97,9 +105,14 @@ class Geometry(NamedTuple):
         return min(self.slots, REGION) - 1
 
     @property
-    def filtered(self) -> bool:
-        """Whether each bucket says which tags were pushed past it, so that most misses end after one read."""
-        return self.frozen and (self.schema.in_rows or self.schema.packed)
+    def tag_bits(self) -> int:
+        """Those that a slot stores, as a signed mask."""
+        return LOW_TAG_BITS if self.regions >= 16 else -1
+
+    @property
+    def capacity(self) -> int:
+        """The entries at which the slots are half full."""
+        return self.slots // 2
 
     @property
     def offsets(self) -> Offsets:
@@ -113,8 +126,8 @@ def _offsets(geometry: Geometry) -> Offsets:
     needs_marks = schema.value_width and not (schema.packed or geometry.frozen)
     layout.add(HEADER_BYTES)
     return Offsets(
-        layout.add((geometry.slots + 2) * SLOT_BYTES),
-        layout.add(4 * (rows or geometry.slots + 2) if needs_marks else 0),
+        layout.add((geometry.slots + SPARE_SLOTS) * SLOT_BYTES),
+        layout.add(4 * (rows or geometry.slots + SPARE_SLOTS) if needs_marks else 0),
         layout.add(rows * schema.key_width * schema.key.size),
         layout.add(rows * schema.value_width * schema.value.size),
         layout.nbytes,
@@ -127,14 +140,14 @@ def as_geometry(fields: tuple[object, ...]) -> Geometry:
 
 
 def for_writing(schema: Schema, capacity: int, fixed: bool) -> Geometry:
-    """Half full at `capacity`. A growing table is sized by estimates, so it can take a quarter more."""
+    """Half full at `capacity`."""
     slots = _whole_slots(2 * capacity)
     return Geometry(schema, slots, capacity if fixed else slots // 8 * 5, fixed)
 
 
 def for_reading(schema: Schema, count: int) -> Geometry:
     """Rounded down to whole regions where that leaves it at most 5/8 full: the slots take under 32 bytes an entry."""
-    regions = (2 * count - 64) // REGION
+    regions = (2 * count - 128) // REGION
     slots = regions * REGION if regions >= 5 else _whole_slots(2 * count)
     return Geometry(schema, slots, count, frozen=True)
 

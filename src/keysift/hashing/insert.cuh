@@ -6,10 +6,11 @@
 enum Reduce { LAST, FIRST, SUM, MINIMUM, MAXIMUM };
 
 // Finds or makes the cell of every key, and calls `emit(position, cell or NONE, fresh)`, where `fresh` holds at one
-// position of each new key. No barrier follows.
-template <bool BACKWARDS = false, class T, class Emit>
+// position of each new key. In a table without rows, the slot of a new key gets the payload `first(position)`, and
+// nobody else may write to it before the next barrier. No barrier follows.
+template <bool BACKWARDS, class T, class First, class Emit>
 __device__ __forceinline__ void claim_cells(const T& table, const Call& call, const typename T::Batch& batch,
-                                            const Scratch& scratch, Emit emit) {
+                                            const Scratch& scratch, First first, Emit emit) {
   if constexpr (T::IN_ROWS) {
     claim_rows(table, call, batch, scratch);
     settle_rows(table, call, batch, scratch, emit);
@@ -18,13 +19,22 @@ __device__ __forceinline__ void claim_cells(const T& table, const Call& call, co
     after_scouts(call, batch.size, [&](i64 turn, bool live) {
       if (!live) return;
       i64 i = BACKWARDS ? batch.size - 1 - turn : turn;
+      u64 payload = first(i);
       Claimed claimed = {NONE, 0, false};
-      if (batch.has(i)) claimed = table.slots.claim(T::tag_of(batch[i], call.seed), 0, [](i64, u64) { return true; });
+      if (batch.has(i)) claimed = table.slots.claim(T::tag_of(batch[i], call.seed), payload);
+      if (claimed.fresh && claimed.payload != payload) table.slots.at[claimed.slot].payload = payload;
       added += claimed.fresh;
       emit(i, claimed.slot, claimed.fresh);
     });
-    add_up(reinterpret_cast<u64*>(&table.header->count), added);
+    add_up(&table.header->count, added);
   }
+}
+
+// The same, leaving new cells zero, and so free to write to.
+template <class T, class Emit>
+__device__ __forceinline__ void claim_cells(const T& table, const Call& call, const typename T::Batch& batch,
+                                            const Scratch& scratch, Emit emit) {
+  claim_cells<false>(table, call, batch, scratch, [](i64) { return 0ull; }, emit);
 }
 
 // A mark above the call's clock says that this call wrote the cell, and for which position. The highest wins.
@@ -42,12 +52,12 @@ __device__ __forceinline__ void overwrite(const T& table, const Call& call, cons
     i64 i = n - 1 - turn;
     if (!live || !batch.has(i)) return;
     u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
-    Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine, [](i64, u64) { return true; });
+    Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine);
     if (claimed.payload < mine) atomicMax(&table.slots.at[claimed.slot].payload, mine);
     added += claimed.fresh;
     if (won) scratch.where[i] = claimed.slot;
   });
-  add_up(reinterpret_cast<u64*>(&table.header->count), added);
+  add_up(&table.header->count, added);
   if (!won) return;
   call.sync();
   for_each(n, [&](i64 i) { won[i] = batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n); });
@@ -68,19 +78,28 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   constexpr bool COMPARES = REDUCE == MINIMUM || REDUCE == MAXIMUM, SCALAR = T::VALUES == 1;
   i64 n = batch.size;
 
+  // A fresh position brings its value along; and its mark, where that costs no second access.
   u32 repeated = 0;
-  claim_cells<REDUCE == LAST>(table, call, batch, scratch, [&](i64 i, i64 cell, bool fresh) {
+  auto first = [&](i64 i) { return T::PACKED ? u64(mark_for<REDUCE>(call, i, n)) << 32 | values[i] : values[i]; };
+  claim_cells<REDUCE == LAST>(table, call, batch, scratch, first, [&](i64 i, i64 cell, bool fresh) {
     scratch.where[i] = 2 * cell + fresh;
     if (won) won[i] = fresh;
-    if (fresh && SCALAR) *table.value_in(cell) = values[i];
-    if (fresh) atomicMax(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
-    else if (REDUCE == LAST && !T::IN_ROWS && cell != NONE) raise_to(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
+    if (T::IN_ROWS && fresh) {
+      *table.mark_of(cell) = mark_for<REDUCE>(call, i, n);
+      if (SCALAR) *table.value_in(cell) = values[i];
+    }
     repeated += cell != NONE && !fresh;
   });
   add_up(&scratch.tallies->repeated, repeated);
   call.sync();
   bool contested = scratch.tallies->repeated;
   if (SCALAR && !contested) return;
+  if (!T::IN_ROWS && !T::PACKED && table.header->count > call.count) {
+    for_each(n, [&](i64 i) {
+      if (i64 where = scratch.where[i]; where % 2 == 1) *table.mark_of(where / 2) = mark_for<REDUCE>(call, i, n);
+    });
+    call.sync();
+  }
 
   auto for_each_challenger = [&](auto visit) {
     after_scouts(call, n, [&](i64 turn, bool live) {
@@ -104,7 +123,7 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
     return is_float<V> && (magnitude == 0 || magnitude > INFINITY_BITS<V>);
   };
   // In rows, the fresh position is the first, so FIRST is decided.
-  if (contested && (REDUCE == LAST ? T::IN_ROWS : COMPARES || !T::IN_ROWS)) {
+  if (contested && !(REDUCE == FIRST && T::IN_ROWS)) {
     for_each_challenger([&](i64 i, i64 cell) {
       if (!stands(i) || (REDUCE != LAST && __ldca(table.mark_of(cell)) <= call.clock)) return;
       if (COMPARES && ordered<V>(values[i]) != ordered<V>(*table.value_in(cell))) return;
@@ -140,12 +159,18 @@ __device__ __forceinline__ void accumulate(const T& table, const Call& call, con
 }
 
 // `won` may be null.
+template <Reduce REDUCE, class T>
+__device__ __forceinline__ void insert_directly(const T& table, const Call& call, const typename T::Batch& batch,
+                                                const Source<typename T::Value>& values, u8* won,
+                                                const Scratch& scratch) {
+  if constexpr (REDUCE == SUM) accumulate(table, call, batch, values, scratch);
+  else if constexpr (REDUCE == LAST && T::PACKED) overwrite(table, call, batch, values, won, scratch);
+  else elect<REDUCE>(table, call, batch, values, won, scratch);
+}
+
 template <class T, Reduce REDUCE>
 __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
     insert(T table, typename T::Batch batch, Scratch scratch, Source<typename T::Value> values, u8* won) {
   Call call = begin_call(table, batch.size, scratch);
-  batch = admit(table, call, batch, scratch);
-  if constexpr (REDUCE == SUM) accumulate(table, call, batch, values, scratch);
-  else if constexpr (REDUCE == LAST && T::PACKED) overwrite(table, call, batch, values, won, scratch);
-  else elect<REDUCE>(table, call, batch, values, won, scratch);
+  insert_directly<REDUCE>(table, call, admit(table, call, batch, scratch), values, won, scratch);
 }

@@ -55,13 +55,13 @@ class KeyedContainer(Container):
                     "give the constructor the device, dtypes and shapes, or write once before capturing"
                 )
             table = Table.create(place, schema, self._capacity, not self._grow)
-        if self._grow:
-            if self._bound + n > table.capacity:
-                self._bound = table.count() if self._bound else 0
-                is_mine, table = table is self._table, table.with_room(self._bound, keys, mask, n)
-                if is_mine:
-                    self._table = table
-            self._bound = min(self._bound + n, table.geometry.rows)
+        if self._grow and self._bound + n <= table.geometry.capacity:
+            self._bound += n
+        elif self._grow:
+            is_mine = table is self._table
+            table, self._bound = table.with_room(keys, mask, n)
+            if is_mine:
+                self._table = table
         return table
 
     def _adopt(self, table: Table) -> None:
@@ -88,6 +88,17 @@ class KeyedContainer(Container):
 
     def _arrays(self) -> Sequence[Array]:
         return self._table.state if self._table else ()
+
+    def _allocate_in(self, place: Place) -> None:
+        self._settle(place)
+        self._allocate_early()
+
+    def _rebind(self, place: Place, state: list[Array]) -> None:
+        assert self._table is not None
+        self._table = Table(place, self._table.geometry, state)
+
+    def _signature(self) -> tuple[Any, ...]:
+        return self._table and self._table.geometry, self._capacity
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -149,7 +160,7 @@ class KeyedContainer(Container):
         with self._lock:
             if self._table is None or not self._grow:
                 return self._capacity
-            return max(self._capacity if self._frozen else self._table.capacity, self._bound)
+            return max(self._capacity if self._frozen else self._table.geometry.capacity, self._bound)
 
     @property
     def frozen(self) -> bool:
@@ -168,7 +179,7 @@ class KeyedContainer(Container):
         n = as_count(n, "n")
         self._begin_write()
         table = self._table
-        if table is not None and n > (table.capacity if self._grow else self._capacity):
+        if table is not None and n > (table.geometry.capacity if self._grow else self._capacity):
             self._refuse_moving("reserve")
             self._table = table.rebuilt(for_writing(table.schema, n, not self._grow))
         self._capacity = max(self._capacity, n)

@@ -49,7 +49,7 @@ __device__ __forceinline__ void commit_rows(const T& table, const Call& call, i6
     if (u32 rank = ranks.before(i); rank != i) table.slots.at[slot].payload = payload_of_row(call.count + rank);
   };
   if (ranks.total > table.slots.size / 8) {
-    for_each(table.slots.size + 1, [&](i64 slot) {
+    for_each(table.slots.size + SPARE_SLOTS, [&](i64 slot) {
       u64 payload = table.slots.at[slot].payload;
       if (payload && row_of_payload(payload) >= call.count) commit(slot, row_of_payload(payload) - call.count);
     });

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from keysift.hashing.geometry import SKETCH_REGISTERS, as_geometry
+from keysift.hashing.geometry import as_geometry
 from keysift.runtime.dtypes import BOOL, INT32
 from keysift.runtime.operation import Operation, Spec
 
@@ -53,8 +53,9 @@ def _number_results(options: Any, table: Spec, keys: Spec, mask: Spec | None) ->
     return [Spec(batch, as_geometry(geometry).schema.value), Spec(batch, BOOL) if wants_new else None]
 
 
-def _sketch_results(options: Any, table: Spec, keys: Spec, mask: Spec | None) -> Results:
-    return [Spec((SKETCH_REGISTERS,), INT32)]
+def _foresee_results(options: Any, table: Spec, keys: Spec, mask: Spec | None) -> Results:
+    _geometry, index_dtype = options
+    return [Spec((), index_dtype)]
 
 
 def _rebuild_results(options: Any, table: Spec) -> Results:
@@ -82,7 +83,7 @@ INSERT = _operation("insert", _insert_results)
 """Scalar: the bits of the value, if that is no array."""
 NUMBER = _operation("number", _number_results)
 ERASE = _operation("erase", _no_results)
-SKETCH = _operation("sketch", _sketch_results)
-"""Scalar: the bits that are zero in the tags of the keys to count."""
+FORESEE = _operation("foresee", _foresee_results)
+"""The count plus the batch's length, if that is within the capacity; else `~estimate` of the count after the write."""
 REBUILD = _operation("rebuild", _rebuild_results)
 LIST = _operation("list_entries", _list_results)

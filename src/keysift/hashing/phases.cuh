@@ -37,13 +37,19 @@ struct Call {
   __device__ void sync() const { grid_sync(barrier); }
 };
 
-template <class Visit> __device__ __forceinline__ void for_each(i64 n, Visit visit) {
-  for (i64 i = thread_in_grid(); i < n; i += threads_in_grid()) visit(i);
+// Calls `visit(i, i < end)` with whole warps. Their lanes meet after each visit: left to drift apart, they would read
+// the batch one element at a time.
+template <class Visit> __device__ __forceinline__ void for_each_by_warp(i64 begin, i64 end, Visit visit) {
+  for (i64 i = begin + thread_in_grid(); i - lane_index() < end; i += threads_in_grid()) {
+    visit(i, i < end);
+    __syncwarp();
+  }
 }
 
-// Calls `visit(i, i < end)` with whole warps.
-template <class Visit> __device__ __forceinline__ void for_each_by_warp(i64 begin, i64 end, Visit visit) {
-  for (i64 i = begin + thread_in_grid(); i - lane_index() < end; i += threads_in_grid()) visit(i, i < end);
+template <class Visit> __device__ __forceinline__ void for_each(i64 n, Visit visit) {
+  for_each_by_warp(0, n, [&](i64 i, bool live) {
+    if (live) visit(i);
+  });
 }
 
 // Like `for_each_by_warp`, but a few scouts go ahead. They settle the frequent keys, so that the others read those from
@@ -72,11 +78,11 @@ template <class Word> __device__ __forceinline__ void raise_to(Word* word, Word 
 // Once this returns, the header may be written. Marks start over when the clock would wrap, every 2^32 keys.
 template <class T> __device__ __forceinline__ Call begin_call(const T& table, i64 n, const Scratch& scratch) {
   Header* header = table.header;
-  Call call = {header->count, header->seed, header->clock, &header->barrier};
+  Call call = {i64(header->count), header->seed, header->clock, &header->barrier};
   if (thread_in_grid() == 0) *scratch.tallies = {u64(call.count)};
   if constexpr (T::IN_ROWS) for_each(ceil_div<i64>(n, WARP), [&](i64 word) { scratch.firsts[word] = 0; });
   if (T::VALUES && call.clock + n + 1 > 0xffffffffll) {
-    for_each(T::IN_ROWS ? table.rows : table.slots.size + 2, [&](i64 cell) { *table.mark_of(cell) = 0; });
+    for_each(T::IN_ROWS ? table.rows : table.slots.size + SPARE_SLOTS, [&](i64 cell) { *table.mark_of(cell) = 0; });
     call.clock = 0;
   }
   call.sync();

@@ -1,12 +1,15 @@
 // The slots of a table, and how they are probed. geometry.py describes the layout.
 //
 // Invariant: a tag stands in the first slot that was free at or after its home, wrapping within its region. So no
-// free slot lies between a tag and its home, and a probe ends at the first free slot.
+// free slot lies between a tag and its home, and a probe ends at the first free slot. If a tag stands outside its home
+// bucket, its bit in that bucket's filter is set.
 #pragma once
 #include "runtime/base.cuh"
 
 constexpr i64 NONE = -1;
 constexpr int REGION = 1024;
+constexpr int SPARE_SLOTS = 32;
+constexpr u64 LOW_TAG_BITS = (1ull << 60) - 1;
 
 struct alignas(16) Slot {
   u64 tag;  // Zero while the slot is free, and then so is the payload.
@@ -17,10 +20,6 @@ struct alignas(16) Slot {
 constexpr u64 ROW_BITS = (1ull << 48) - 1;
 __device__ __forceinline__ u64 payload_of_row(i64 row) { return ROW_BITS - row; }
 __device__ __forceinline__ i64 row_of_payload(u64 payload) { return ~payload & ROW_BITS; }
-
-// In a frozen table, the top 16 bits of a bucket's two payloads are a filter of the tags that found the bucket full.
-__device__ __forceinline__ int filter_half(u64 tag) { return tag >> 14 & 1; }
-__device__ __forceinline__ u64 filter_bit(u64 tag) { return 1ull << (48 + (tag >> 10 & 15)); }
 
 // May be served by this multiprocessor's cache, and so be stale: writers decide by atomics alone.
 __device__ __forceinline__ Slot load_slot(const Slot* slot) {
@@ -65,25 +64,41 @@ struct Claimed {
 
 struct Slots {
   Slot* at;
-  i64 size;  // Without the spare bucket at the end, where the key whose tag is zero lives under tag 1.
+  i64 size;  // Without the spare slots at the end.
   u64 regions;
   u64 last_in_region;
+  u64 tag_bits;  // Those that a slot stores. The others, if any, are its half of the bucket's filter.
 
+  static __device__ bool is_spare(u64 tag) { return !(tag & LOW_TAG_BITS); }
+  __device__ u64 stored(u64 tag) const { return is_spare(tag) ? 1 : tag & tag_bits; }
   __device__ u32 region_of(u64 tag) const { return __umulhi(u32(tag >> 32), u32(regions)); }
   __device__ u32 home_in_region(u64 tag) const { return u32(tag) & u32(last_in_region) & ~1u; }
-  __device__ i64 home(u64 tag) const { return tag ? i64(region_of(tag)) * REGION + home_in_region(tag) : size; }
   __device__ i64 step(i64 slot, int by) const { return slot ^ ((u32(slot) ^ u32(slot + by)) & u32(last_in_region)); }
+  static __device__ int filter_half(u64 tag) { return tag >> 10 & 1; }
+  __device__ u64 filter_bit(u64 tag) const { return 1ull << (60 + (tag >> 11 & 3)) & ~tag_bits; }
+
+  __device__ i64 home(u64 tag) const {
+    return is_spare(tag) ? size + 2 * (tag >> 60) : i64(region_of(tag)) * REGION + home_in_region(tag);
+  }
+
+  // The tag of a taken slot. A region that drops the top bits spans at most a sixteenth of all tags.
+  __device__ u64 whole_tag(i64 slot, u64 word) const {
+    if (slot >= size) return u64(slot - size) / 2 << 60;
+    if (tag_bits != LOW_TAG_BITS) return word;
+    u32 region = slot / REGION;
+    u64 tag = u64(16 * region / u32(regions)) << 60 | (word & LOW_TAG_BITS);
+    return region_of(tag) == region ? tag : tag + (1ull << 60);
+  }
 
   // Nothing may write tags meanwhile. `is_key(payload)` tells apart keys that share a tag.
-  template <bool FILTERED = false, class IsKey> __device__ __forceinline__ Found find(u64 tag, IsKey is_key) const {
+  template <class IsKey> __device__ __forceinline__ Found find(u64 tag, IsKey is_key) const {
     i64 slot = home(tag);
-    tag += !tag;
-    for (int probed = 0; probed < REGION; probed += 2, slot = step(slot, 2)) {
+    u64 wanted = stored(tag), bit = filter_bit(tag);
+    for (int probed = 0; probed < REGION; probed += 2, slot = step(slot, 2), bit = 0) {
       Slot first = at[slot], second = at[slot + 1];
-      if (first.tag == tag && is_key(first.payload)) return {slot, first.payload};
-      if (second.tag == tag && is_key(second.payload)) return {slot + 1, second.payload};
-      if (!second.tag) break;
-      if (FILTERED && probed == 0 && !((filter_half(tag) ? second : first).payload & filter_bit(tag))) break;
+      if ((first.tag & tag_bits) == wanted && is_key(first.payload)) return {slot, first.payload};
+      if ((second.tag & tag_bits) == wanted && is_key(second.payload)) return {slot + 1, second.payload};
+      if (!second.tag || bit & ~(filter_half(tag) ? second : first).tag) break;
     }
     return {NONE, 0};
   }
@@ -92,23 +107,55 @@ struct Slots {
   // meanwhile, so all threads with one key pass the same slots and stop at the same one.
   // `is_key(slot, payload)` may bring the payload up to date.
   template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key) const {
-    i64 slot = home(tag);
-    tag += !tag;
+    i64 start = home(tag), slot = start;
+    u64 wanted = stored(tag);
     for (int probed = 0; probed < REGION; ++probed, slot = step(slot, 1)) {
       Slot seen = load_slot(at + slot);
       // A loop of its own, so that the lanes of a warp meet again before the atomic.
-      while (seen.tag && seen.tag != tag && ++probed < REGION) {
+      while (seen.tag && (seen.tag & tag_bits) != wanted && ++probed < REGION) {
         slot = step(slot, 1);
         seen = load_slot(at + slot);
       }
       bool fresh = false;
       if (!seen.tag) {
-        seen = take_slot(at + slot, {tag, payload});
+        seen = take_slot(at + slot, {wanted, payload});
         fresh = !seen.tag;
+        if (fresh && probed > 1 && filter_bit(tag)) atomicOr(&at[start + filter_half(tag)].tag, filter_bit(tag));
       }
-      if ((fresh || seen.tag == tag) && is_key(slot, seen.payload)) return {slot, seen.payload, fresh};
+      if ((fresh || (seen.tag & tag_bits) == wanted) && is_key(slot, seen.payload)) return {slot, seen.payload, fresh};
     }
     __trap();  // A region is full. At the highest load that geometry.py allows, the odds are below 2^-130.
     return {};
+  }
+
+  __device__ __forceinline__ Claimed claim(u64 tag, u64 payload) const {
+    return claim(tag, payload, [](i64, u64) { return true; });
+  }
+};
+
+// One region in shared memory, which a block fills with keys of up to 8 bytes, or with distinct keys.
+struct Region {
+  static constexpr int THREADS = 256, EACH = REGION / THREADS;
+  u64 tags[REGION], payloads[REGION];
+
+  // As `Slots::claim`, but a taken slot's payload starts as zero. If `DISTINCT`, equal tags are different keys.
+  template <bool DISTINCT> __device__ __forceinline__ Claimed claim(const Slots& slots, u64 tag) {
+    u32 start = slots.home_in_region(tag), slot = start;
+    u64 wanted = tag & slots.tag_bits;
+    for (int probed = 0; probed < REGION; ++probed, slot = (slot + 1) & u32(slots.last_in_region)) {
+      u64 seen = *static_cast<volatile u64*>(tags + slot);
+      if (!seen) seen = atomicCAS(tags + slot, 0ull, wanted);
+      if (!seen && probed > 1)
+        atomicOr(reinterpret_cast<u32*>(tags + start + slots.filter_half(tag)) + 1, u32(slots.filter_bit(tag) >> 32));
+      if (!seen || (!DISTINCT && (seen & slots.tag_bits) == wanted)) return {slot, 0, !seen};
+    }
+    __trap();
+    return {};
+  }
+
+  __device__ void store(const Slots& slots, i64 region) const {
+#pragma unroll
+    for (int slot = threadIdx.x; slot < REGION; slot += THREADS)
+      if (slot <= slots.last_in_region) slots.at[region * REGION + slot] = {tags[slot], payloads[slot]};
   }
 };

@@ -4,7 +4,7 @@
 #include "runtime/order.cuh"
 
 struct Header {
-  i64 count;
+  u64 count;
   u64 seed;
   u64 overflowed;
   u32 clock;  // No mark is above it between calls.
@@ -77,7 +77,7 @@ template <class K, int KEY_WIDTH, class V, int VALUE_WIDTH> struct Table {
         if (start + k < KEY_WIDTH) word |= u64(canonical<K>(key[start + k])) << 8 * sizeof(K) * k;
       tag = mix(tag ^ word);
     }
-    return WIDE ? tag + !tag : tag;
+    return WIDE ? tag | 1 : tag;  // A spare bucket has room for one key only.
   }
 
   static __device__ __forceinline__ bool same_key(const Key* a, const Key* b) {
@@ -94,9 +94,8 @@ template <class K, int KEY_WIDTH, class V, int VALUE_WIDTH> struct Table {
     for (int k = 0; k < KEY_WIDTH; ++k) key_in(row)[k] = canonical<K>(key[k]);
   }
 
-  template <bool FILTERED = false> __device__ __forceinline__ Found find(const Key* key, u64 tag) const {
-    return slots.find<FILTERED>(
-        tag, [&](u64 payload) { return !WIDE || same_key(key, key_in(row_of_payload(payload))); });
+  __device__ __forceinline__ Found find(const Key* key, u64 tag) const {
+    return slots.find(tag, [&](u64 payload) { return !WIDE || same_key(key, key_in(row_of_payload(payload))); });
   }
 
   // A cell is where an entry's value and mark are: its row, or else its slot.

@@ -9,8 +9,6 @@ import math
 import os
 from typing import Any
 
-import numpy as np
-
 from keysift.arrays import Array, Place
 from keysift.hashing import operations
 from keysift.hashing.geometry import COUNT, OVERFLOWED, Geometry, Schema, for_writing
@@ -21,13 +19,14 @@ Source = tuple[Array | None, int]
 
 GROWTH = 1.8
 """Just after growing, the widest table of scalars takes 42 * GROWTH bytes an entry."""
-_UNSKETCHED = 256
-"""A batch this short is taken to be all new."""
 
 
 def draw_seed() -> int:
     """Each table hashes in its own way, so that no set of keys is slow in all of them. No result depends on it."""
     return int.from_bytes(os.urandom(8), "little", signed=True)
+
+
+_SEED_OF_PROCESS = draw_seed()
 
 
 class Table:
@@ -47,7 +46,8 @@ class Table:
     # Calls that do not wait
 
     def clear(self) -> None:
-        self.place.update(operations.CLEAR, self.state, (), (self.geometry,), (draw_seed(),))
+        seed = _SEED_OF_PROCESS if self.place.compiles_scalars else draw_seed()
+        self.place.update(operations.CLEAR, self.state, (), (self.geometry,), (seed,))
 
     def lookup(
         self, keys: Array, mask: Array | None, default: Source = (None, -1), values: bool = True, found: bool = False
@@ -113,35 +113,18 @@ class Table:
         """A copy in another geometry, which must have room."""
         return Table(self.place, geometry, self.place.run(operations.REBUILD, self.state, (self.geometry, geometry)))
 
-    def with_room(self, count: int, keys: Array, mask: Array | None, n: int) -> Table:
-        """This growing table, which holds `count` entries, or a larger copy if `n` keys would not fit."""
-        if count + n <= self.capacity:
-            return self
-        expected = count + (n if n <= _UNSKETCHED else min(n, self._estimate_new(count, keys, mask)))
-        if expected <= self.capacity:
-            return self
-        capacity = max(GROWTH * count, min(count + n, 1.1 * expected))
-        return self.rebuilt(for_writing(self.schema, math.ceil(capacity), fixed=False))
-
-    @property
-    def capacity(self) -> int:
-        """The entries at which the slots are half full."""
-        return self.geometry.slots // 2
-
-    def _estimate_new(self, count: int, keys: Array, mask: Array | None) -> int:
-        """About how many distinct keys the table lacks, from one streaming read of the batch.
-
-        The quarter that a table takes beyond its capacity is 12 standard errors of this. Only one key in `sample` is
-        looked up; that quarter is also over a thousand such samples.
-        """
-        sample = 1 << min(20, (count // 8192).bit_length())
-        (sketch,) = self.place.run(operations.SKETCH, (*self.state, keys, mask), (self.geometry,), (sample - 1,))
-        ranks = self.place.to_numpy(sketch)
-        registers, unused = len(ranks), np.count_nonzero(ranks == 0)
-        estimate = 0.7213 * registers**2 / np.exp2(-ranks.astype(np.float64)).sum()
-        if estimate < 2.5 * registers and unused:
-            estimate = registers * math.log(registers / unused)
-        return int(estimate * sample) + 64
+    def with_room(self, keys: Array, mask: Array | None, n: int) -> tuple[Table, int]:
+        """This growing table, or a larger copy if `n` keys would not fit; and a bound on its count once they are in."""
+        options = self.geometry, self.place.index_dtype
+        foreseen = int(self.place.run(operations.FORESEE, (*self.state, keys, mask), options)[0])
+        if foreseen >= 0:
+            return self, foreseen
+        if ~foreseen <= self.geometry.capacity:
+            return self, self.geometry.rows
+        count = self.count()
+        capacity = max(GROWTH * count, min(count + n, 1.1 * ~foreseen))
+        grown = self.rebuilt(for_writing(self.schema, math.ceil(capacity), fixed=False))
+        return grown, min(count + n, grown.geometry.rows)
 
 
 def _lexicographic_order(place: Place, keys: Array, dtype: DType) -> Array:

@@ -17,7 +17,7 @@ def number_alone(
     """A new table of these keys alone, their ids, and `new`."""
     n = arguments.length_of_write(batch_shape(keys.shape, key_shape))
     empty = Table.create(place, Schema(place.dtype(keys), key_shape, place.index_dtype, None), 0)
-    table = empty.with_room(0, keys, mask, n)
+    table = empty.with_room(keys, mask, n)[0] if n > empty.geometry.capacity else empty
     ids, new = table.number(keys, mask, return_new)
     return table, ids, new
 
