@@ -57,17 +57,19 @@ def test_index_put(backend, accumulate, first_row):
     expected = [first_row, [3 + accumulate, 4 + accumulate], [1, 1]]
     backend.assert_same(ix.index_put(table, keys, values, accumulate), expected)
     backend.assert_same(table, np.ones((3, 2)))
-    assert ix.index_put_(table, keys, values, accumulate) is table
-    backend.assert_same(table, expected)
+    result = ix.index_put_(table, keys, values, accumulate)
+    backend.assert_same(result, expected)
+    assert result is table or backend.library == "jax"
 
 
 def test_index_put_skips_keys_that_are_turned_away(backend):
-    table = backend.array([0, 0])
-    ks.Indexer(2, grow=False).index_put_(table, [7, 8, 9, 7], [1, 2, 3, 4])
+    table = ks.Indexer(2, grow=False).index_put(backend.array([0, 0]), [7, 8, 9, 7], [1, 2, 3, 4])
     backend.assert_same(table, [4, 2])
 
 
 def test_index_put_writes_through_a_strided_view(backend):
+    if backend.library == "jax":
+        pytest.skip("JAX arrays do not change")
     table = backend.array(np.zeros((2, 4)))
     ks.Indexer().index_put_(table[:, ::2], [7, 8], 1.5)
     backend.assert_same(table, [[1.5, 0, 1.5, 0]] * 2)

@@ -104,3 +104,35 @@ def test_ordered_sums_add_in_batch_order(backend, rng, monkeypatch, dtype):
     for key, value in zip(keys, values, strict=True):
         expected[key] += value
     backend.assert_same(m.get(backend.array(np.arange(500)), 0), expected)
+
+
+def require_gpu_memory(backend, gigabytes):
+    if not backend.on_gpu:
+        pytest.skip("needs a GPU")
+    backend.torch.cuda.empty_cache()
+    if backend.torch.cuda.mem_get_info()[0] < gigabytes << 30:
+        pytest.skip(f"needs {gigabytes} GB free on the GPU")
+
+
+def test_a_batch_past_two_billion_keys(torch_backend):
+    require_gpu_memory(torch_backend, 40)
+    keys = torch_backend.torch.zeros(2**31 + 5, dtype=torch_backend.torch.int8, device="cuda")
+    keys[2**31 :] = torch_backend.array([9, 7, 9, 0, 8], "i1")
+    ids = ks.Indexer().insert(keys)
+    assert ids[-6:].tolist() == [0, 1, 2, 1, 0, 3]
+    del ids
+    m = ks.HashMap()
+    assert m.insert(keys, keys, return_won=True)[-6:].tolist() == [False, False, True, True, True, True]
+    assert m.get(keys)[-6:].tolist() == [0, 9, 7, 9, 0, 8]
+
+
+def test_a_map_past_two_billion_entries(torch_backend):
+    require_gpu_memory(torch_backend, 72)
+    torch, size, step = torch_backend.torch, 2**31 + 2**26, 2**26
+    m = ks.HashMap(size, grow=False)
+    for start in range(0, size, step):
+        keys = torch.arange(start, start + step, device="cuda")
+        m.insert(keys, keys.int())
+    m.erase(keys[::2].contiguous())
+    assert len(m) == size - step // 2 and not m.overflowed
+    assert torch.equal(m.get(keys), torch.where(keys % 2 == 1, keys.int(), -1))

@@ -17,6 +17,7 @@ VALUES = {"packed": np.zeros((), "f4"), "word": np.zeros((), "i8"), "rows": np.z
 @pytest.fixture
 def known_seed(monkeypatch):
     monkeypatch.setattr("keysift.hashing.table.draw_seed", lambda: SEED)
+    monkeypatch.setattr("keysift.hashing.table._SEED_OF_PROCESS", SEED)
 
 
 def mix(word, multiplier=0xD6E8FEB86659FD93):

@@ -48,12 +48,12 @@ def _header(state: Buffer) -> NDArray[np.int64]:
     return state.view(np.int64, 3)
 
 
-def _table(geometry: Geometry, state: Buffer) -> Table:
-    schema = geometry.schema
+def _table(geometry: Geometry, state: Buffer, new_keys: int = 0) -> Table:
+    schema, header = geometry.schema, _header(state).tolist()
     slots, marks, keys, values, _ = (state.address + offset for offset in geometry.offsets)
     cells = (values, schema.value_width * schema.value.size) if schema.in_rows else (slots + 8, SLOT_BYTES)
     return Table(
-        int(_header(state)[SEED]),
+        header[SEED],
         *(
             slots,
             geometry.slots,
@@ -65,13 +65,14 @@ def _table(geometry: Geometry, state: Buffer) -> Table:
         *(keys, schema.key_width, schema.key.size, schema.key.infinity_bits),
         *(*cells, schema.value_width, schema.value.size),
         *((slots + 12, SLOT_BYTES) if schema.packed else (marks, 4)),
+        *(header[COUNT], new_keys - header[COUNT] * schema.key_width * schema.key.size),
     )
 
 
 def _unpack(fields: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> tuple[Geometry, Table, Batch, int]:
     geometry = as_geometry(fields)
     batch = Batch(keys.address, _address(mask), keys.size // geometry.schema.key_width)
-    return geometry, _table(geometry, state), batch, pool.parts_for(batch.size, _GRAIN)
+    return geometry, _table(geometry, state, keys.address), batch, pool.parts_for(batch.size, _GRAIN)
 
 
 def _source(array: Buffer | None, bits: int) -> Source:
@@ -115,7 +116,7 @@ def _claim_cells(
     """Finds or makes the cell of every key that fits; returns `where`, as cpu_keys.py describes it."""
     header, parts = _header(state), pool.parts_for(batch.size, _GRAIN)
     tags, where = _tags(table, batch, parts)
-    count, begin = int(header[COUNT]), 0
+    count, begin = table.old_count, 0
     while begin < batch.size:
         # Threads may share a stretch in which all new keys fit, or none. One thread takes the others.
         room, left = geometry.rows - int(header[COUNT]), batch.size - begin
@@ -123,7 +124,7 @@ def _claim_cells(
         length = min(left, max(room, 2 * _GRAIN)) if limited else left
         owners = 1 if limited and room < length else min(pool.parts_for(length, _GRAIN), table.regions, _MOST_SCANNERS)
         tallies = np.empty((owners, 2), np.int64)
-        pool.run(cpu_keys.claim, owners, table, batch, tags, where, begin, begin + length, count, room, tallies)
+        pool.run(cpu_keys.claim, owners, table, batch, tags, where, begin, begin + length, room, tallies)
         added, refused = tallies.sum(0)
         header[COUNT] += added
         header[OVERFLOWED] |= refused > 0
@@ -132,7 +133,7 @@ def _claim_cells(
         if header[COUNT] > count:
             counts = np.empty(parts, np.int64)
             pool.run(cpu_keys.count_fresh, parts, where, counts)
-            pool.run(cpu_keys.commit_rows, parts, table, batch, where, count, counts)
+            pool.run(cpu_keys.commit_rows, parts, table, batch, where, counts)
         pool.run(cpu_keys.follow_rows, parts, where, count, _address(ids), table.value_size, _address(new))
     return where
 
@@ -154,9 +155,8 @@ def insert(
     winners[:] = False
     links = np.zeros(batch.size, np.uint32), np.zeros(batch.size, np.bool_)
 
-    count = int(_header(state)[COUNT])
     where = _claim_cells(geometry, state, table, batch)
-    if _header(state)[COUNT] - count < batch.size:
+    if _header(state)[COUNT] - table.old_count < batch.size:
         pool.run(cpu_values.chain, min(parts, _MOST_SCANNERS), table, where, *links)
     order = sign << shift, infinity << shift, flip
     pool.run(cpu_values.fold, parts, table, where, *links, _source(values, bits), rule, order, winners)
@@ -164,26 +164,24 @@ def insert(
 
 def erase(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:
     _, table, batch, parts = _unpack(options[0], state, keys, mask)
-    header = _header(state)
-    header[COUNT] = cpu_keys.erase(table, batch, _tags(table, batch, parts)[0], int(header[COUNT]))
+    _header(state)[COUNT] = cpu_keys.erase(table, batch, _tags(table, batch, parts)[0])
 
 
 def foresee(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, entries: Buffer) -> None:
     geometry, table, batch, _ = _unpack(options[0], state, keys, mask)
-    count = int(_header(state)[COUNT])
-    if count + batch.size <= geometry.capacity:
-        entries.numbers[0] = count + batch.size
+    if table.old_count + batch.size <= geometry.capacity:
+        entries.numbers[0] = table.old_count + batch.size
     else:
-        entries.numbers[0] = ~(count + min(batch.size, _estimate_new(table, batch, count) + _MARGIN))
+        entries.numbers[0] = ~(table.old_count + min(batch.size, _estimate_new(table, batch) + _MARGIN))
 
 
-def _estimate_new(table: Table, batch: Batch, count: int) -> int:
+def _estimate_new(table: Table, batch: Batch) -> int:
     """About how many distinct keys the table lacks."""
     if batch.size <= _MARGIN:
         return 0
-    sample = 1 << min(19, (count // 8192).bit_length())
+    sample = 1 << min(19, (table.old_count // 8192).bit_length())
     of_parts = np.zeros((pool.parts_for(batch.size, 4 * _GRAIN), SKETCH_REGISTERS), np.int32)
-    pool.run(cpu_keys.sketch, len(of_parts), table, batch, 2 * (sample - 1), of_parts)
+    pool.run(cpu_keys.sketch, len(of_parts), table, batch, 2 * (sample - 1) if table.old_count else None, of_parts)
     ranks = of_parts.max(0)
     estimate, unused = 0.7213 * len(ranks) ** 2 / np.ldexp(1.0, -ranks).sum(), np.count_nonzero(ranks == 0)
     if estimate < 2.5 * len(ranks) and unused:
@@ -196,6 +194,8 @@ def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:
     source, target, count = state.view(np.uint8), rebuilt.view(np.uint8), int(_header(state)[COUNT])
     clear((new,), rebuilt, 0)
     target[:HEADER_BYTES] = source[:HEADER_BYTES]
+    if count == 0:
+        return
     parts = min(pool.parts_for(old.slots, 4 * _GRAIN), new.regions)
     kept = dtypes.to_signed(new.schema.payload_bits)
     pool.run(cpu_keys.rebuild, parts, _table(old, state), _table(new, rebuilt), kept)

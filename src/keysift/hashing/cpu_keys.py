@@ -45,19 +45,20 @@ def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, v
 
 
 @jit.kernel
-def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int, registers: Array) -> None:
+def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None, registers: Array) -> None:
+    """Of the keys that the table lacks and whose tags are zero in `sieve`; or, without one, of all keys."""
     begin, end = t.share(batch.size, part, parts)
     for i in range(begin, end):
         key = t.key_at(table, batch.keys, i)
         tag = t.tag_of(table, key)
         register, rank = tag >> 52 & (SKETCH_REGISTERS - 1), leading_zeros(np.uint64(tag >> 20 & 0xFFFFFFFF)) - 31
-        if (
-            tag & sieve == 0
-            and rank > registers[part, register]
-            and t.has(batch, i)
-            and t.find(table, tag, key) == NONE
-        ):
-            registers[part, register] = rank
+        if sieve is not None and tag & sieve:
+            continue
+        if rank <= registers[part, register] or not t.has(batch, i):
+            continue
+        if sieve is not None and t.find(table, tag, key) != NONE:
+            continue
+        registers[part, register] = rank
 
 
 @jit.kernel
@@ -69,7 +70,7 @@ def tag_keys(part: int, parts: int, table: Table, batch: Batch, tags: Array, whe
 
 @jit.kernel
 def claim(
-    part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array, begin: int, end: int, count: int,
+    part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array, begin: int, end: int,
     room: int, tallies: Array,
 ) -> None:  # fmt: skip
     """Finds or takes the slots of the keys from `begin` to `end`; each part adds at most `room`.
@@ -92,11 +93,11 @@ def claim(
             if turn < 0 or not t.has(batch, own[turn]):
                 continue
             i = own[turn]
-            slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i), count, batch.keys)
+            slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i))
             if t.tag_in(table, slot):
                 where[i] = 2 * t.cell_of(table, slot)
             elif added < room:
-                payload = ROW_BITS - count - i if table.in_rows else 0
+                payload = ROW_BITS - table.old_count - i if table.in_rows else 0
                 t.take(table, slot, t.home(table, tags[i]), t.stored(table, tags[i]), payload)
                 where[i] = 2 * slot + 1
                 added += 1
@@ -120,14 +121,14 @@ def count_fresh(part: int, parts: int, where: Array, counts: Array) -> None:
 
 
 @jit.kernel
-def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array, count: int, counts: Array) -> None:
+def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array, counts: Array) -> None:
     """Gives first occurrences their final rows."""
     begin, end = t.share(batch.size, part, parts)
-    row = count
+    row = table.old_count
     for earlier in range(part):
         row += counts[earlier]
     for i in range(begin, end):
-        moved = row != count + i
+        moved = row != table.old_count + i
         if moved and i + AHEAD < end and is_fresh(where[i + AHEAD]):
             t.prefetch_slot(table, where[i + AHEAD] >> 1)
         if is_fresh(where[i]):
@@ -172,7 +173,7 @@ def _free_row(table: Table, hole: int, last: int) -> None:
     """Moves the last row into a hole."""
     if hole != last:
         key = t.key_at(table, table.keys, last)
-        t.set_payload(table, t.probe(table, t.tag_of(table, key), key, ROW_BITS, 0), ROW_BITS - hole)
+        t.set_payload(table, t.probe(table, t.tag_of(table, key), key), ROW_BITS - hole)
         t.store_key(table, hole, key)
     for k in range(table.value_width):
         write(t.value_in(table, hole), k, table.value_size, read(t.value_in(table, last), k, table.value_size))
@@ -180,12 +181,13 @@ def _free_row(table: Table, hole: int, last: int) -> None:
 
 
 @jit.kernel
-def erase(table: Table, batch: Batch, tags: Array, count: int) -> int:
+def erase(table: Table, batch: Batch, tags: Array) -> int:
     """Returns the new count."""
+    count = table.old_count
     for i in range(batch.size):
         if i + AHEAD < batch.size:
             t.prefetch_slot(table, t.home(table, tags[i + AHEAD]))
-        slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i), ROW_BITS, 0)
+        slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i))
         if t.has(batch, i) and t.tag_in(table, slot):
             row = t.row_in(table, slot)
             _free_slot(table, slot)

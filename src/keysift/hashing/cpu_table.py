@@ -39,6 +39,9 @@ class Table(NamedTuple):
     value_size: int
     marks: int
     mark_step: int
+    old_count: int
+    new_keys: int
+    """The batch's keys, less `old_count` of them: a write finds the key of a provisional row here."""
 
 
 class Batch(NamedTuple):
@@ -94,7 +97,7 @@ def key_at(table: Table, keys: int, index: int) -> int:
 
 
 @jit.helper
-def canonical(table: Table, key: int, k: int) -> Any:
+def canonical(table: Table, key: int, k: Any) -> Any:
     """Element `k` of a key, with one zero and one NaN."""
     bits, infinity = read(key, k, table.key_size), table.key_infinity
     if infinity:
@@ -109,7 +112,7 @@ def canonical(table: Table, key: int, k: int) -> Any:
 @jit.helper
 def tag_of(table: Table, key: int) -> Any:
     if table.key_width == 1:
-        return mix(table.seed ^ canonical(table, key, 0), MULTIPLIER)
+        return mix(table.seed ^ canonical(table, key, np.int64(0)), MULTIPLIER)
     tag, word, shift = table.seed, 0, 0
     for k in range(table.key_width):
         word |= canonical(table, key, k) << shift
@@ -170,19 +173,19 @@ def value_in(table: Table, cell: int) -> int:
 
 
 @jit.helper
-def region_of(table: Table, tag: int) -> int:
+def region_of(table: Table, tag: int) -> Any:
     return (tag >> 32 & 0xFFFFFFFF) * table.regions >> 32
 
 
 @jit.helper
-def home(table: Table, tag: int) -> int:
+def home(table: Table, tag: int) -> Any:
     if tag & LOW_TAG_BITS == 0:
         return table.size + 2 * (tag >> 60 & 15)
     return region_of(table, tag) * REGION + (tag & table.last_in_region & -2)
 
 
 @jit.helper
-def stored(table: Table, tag: int) -> int:
+def stored(table: Table, tag: int) -> Any:
     return tag & table.tag_bits if tag & LOW_TAG_BITS else 1
 
 
@@ -199,7 +202,7 @@ def whole_tag(table: Table, slot: int) -> Any:
 
 
 @jit.helper
-def step(table: Table, slot: int, by: int) -> int:
+def step(table: Table, slot: int, by: int) -> Any:
     return slot ^ ((slot ^ (slot + by)) & table.last_in_region)
 
 
@@ -228,8 +231,8 @@ def append(table: Table, start: int, tag: int, payload: int) -> None:
 
 
 @jit.helper
-def probe(table: Table, tag: int, key: int, count: int, new_keys: int) -> Any:
-    """The slot of a key, or the free one that it would take. Rows from `count` on are still in `new_keys`."""
+def probe(table: Table, tag: int, key: int) -> Any:
+    """The slot of a key, or the free one that it would take."""
     slot, wanted = home(table, tag), stored(table, tag)
     while True:
         seen = tag_in(table, slot) & table.tag_bits
@@ -237,8 +240,7 @@ def probe(table: Table, tag: int, key: int, count: int, new_keys: int) -> Any:
             return slot
         if seen == wanted:
             row = row_in(table, slot)
-            other = key_at(table, table.keys, row) if row < count else key_at(table, new_keys, row - count)
-            k = 0
+            other, k = key_at(table, table.keys if row < table.old_count else table.new_keys, row), np.int64(0)
             while k < table.key_width and canonical(table, key, k) == canonical(table, other, k):
                 k += 1
             if k == table.key_width:
@@ -254,5 +256,5 @@ def find(table: Table, tag: int, key: int) -> Any:
     here, onward = (first == wanted) | (second == wanted), (second != 0) & (bit & ~tag_in(table, start + half) == 0)
     if not ((onward & ~here) | is_wide(table)):
         return (start + (second == wanted)) | (np.int64(here) - 1)
-    slot = probe(table, tag, key, ROW_BITS, 0)
+    slot = probe(table, tag, key)
     return slot if tag_in(table, slot) else NONE

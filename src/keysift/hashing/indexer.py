@@ -110,6 +110,7 @@ class Indexer(KeyedContainer):
         """`table[self.insert(keys)] = values`, or `+=` with `accumulate`; returns `table`. Waits for the GPU.
 
         Of equal keys the last wins, and keys that are turned away are skipped. Differentiable in `table` and `values`.
+        A JAX array cannot change, so there the result is a new one.
 
         >>> ks.Indexer().index_put_(np.zeros(3), [70, 10, 70], [1.0, 2.0, 3.0], accumulate=True).tolist()
         [4.0, 2.0, 0.0]
