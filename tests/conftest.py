@@ -11,6 +11,7 @@ from tests.backends import JaxBackend, NumpyBackend, TorchBackend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 BACKENDS = {
     "numpy": NumpyBackend,
     "emulated": NumpyBackend,
@@ -30,6 +31,7 @@ FIXTURES = {
 def pytest_addoption(parser):
     parser.addoption("--backends", default="numpy,torch,cuda", help=f"some of {','.join(BACKENDS)}")
     parser.addoption("--emulate", action="store_true", help="short for --backends=emulated")
+    parser.addoption("--archs", default="75,90", help=f"what to compile for without a GPU, of {list(SHARED_KB)}")
     parser.addoption("--portable", action="store_true", help="treat the GPU as the oldest supported one")
 
 
@@ -43,6 +45,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     config = metafunc.config
     chosen = ["emulated"] if config.getoption("emulate") else config.getoption("backends").split(",")
+    if "offline_gpu" in metafunc.fixturenames:
+        metafunc.parametrize("offline_gpu", [f"sm_{arch}" for arch in config.getoption("archs").split(",")], True)
     for fixture, names in FIXTURES.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [name for name in names if name in chosen], indirect=True)
@@ -121,7 +125,7 @@ class OfflineGpu(Gpu):
 
     def __init__(self, arch):
         self.arch = arch
-        self.max_shared = (227 if arch >= 90 else 64) << 10
+        self.max_shared = SHARED_KB[arch] << 10
         self.compiled = set()
 
     def load(self, path, *kernels):
@@ -142,6 +146,6 @@ class OfflineGpu(Gpu):
         assert set(re.findall(r"__global__\s+void\s+(\w+)", text)) - set(except_for) <= self.compiled
 
 
-@pytest.fixture(params=[75, 90], ids=lambda arch: f"sm_{arch}")
+@pytest.fixture
 def offline_gpu(request):
-    return OfflineGpu(request.param)
+    return OfflineGpu(int(request.param.removeprefix("sm_")))
