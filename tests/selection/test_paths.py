@@ -11,8 +11,8 @@ from tests.backends import NUMBERS, random_values
 from tests.selection import oracle
 
 LENGTHS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 300]
-LENGTHS += [527, 528, 529, 1023, 1024, 1040, 1041, 2047, 2048, 4088, 4096, 4097, 8190, 9001]
-KS = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 130, 131, 640, 641, 1280, 1281, 5120, 5121]
+LENGTHS += [511, 512, 513, 1023, 1024, 2047, 2048, 4088, 4096, 4097, 8190, 9001]
+KS = [1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 640, 641, 1280, 1281, 5120, 5121]
 
 
 def one_bucket(rng, size):
@@ -134,7 +134,7 @@ def test_long_runs(backend, rng):
 
 @pytest.mark.parametrize("num_groups", [1, 255, 256, 3000, 65_536])
 def test_groups(backend, rng, num_groups):
-    edges = 2 * 4096 + 77
+    edges = 2 * 8192 + 77
     groups = np.where(rng.random(edges) < 0.3, num_groups // 2, rng.integers(-1, num_groups, edges))
     scores, members = PATTERNS["ties"](rng, edges), oracle.members_of(groups, num_groups)
     result = ks.group_topk(backend.array(groups), backend.array(scores), 3, num_groups)

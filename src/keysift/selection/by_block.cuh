@@ -30,18 +30,20 @@ __device__ __forceinline__ void select_by_team(Team& team, const Row<V>& row, co
   constexpr Position RESULTS = BlockSpace<V, THREADS>::RESULTS;
 
   Shortlist<V, u32> list(row);
-  if (summary) list.keep_best_runs(team, summary, runs, row.k + row.k / 4);
-  else list.range = find_range(team, list, list.count, row.k);
+  Range<Key> range = {};
+  if (summary) range = list.keep_best_runs(team, summary, runs);
+  const Selection selection(team, list, row.k);
+  if (!summary) range = selection.find_range();
 
   const bool sorts_here = !V::MASK && row.k <= RESULTS;
   const Position room = sorts_here ? min(row.k + row.k / 8 + 4, RESULTS) : row.k;
-  const auto cut = find_cut(team, list, list.count, row.k, room, list.range);
+  const auto cut = selection.find_cut(range, room);
   Candidate<V>* const candidates = ONE_BLOCK ? space.candidates : spill.passing;
-  collect(team, list, list.count, cut, [&](Position slot, Key key, Position i) {
+  selection.collect(cut, [&](Position slot, Key key, Position i) {
     if constexpr (V::MASK) {
       row.mark(list.position(i));
     } else if (sorts_here) {
-      candidates[slot] = Candidate<V>{list.position(i), key};
+      candidates[slot] = Candidate<V>{i, key};
     } else {
       spill.keys[row.task * spill.width + slot] = key;
       spill.positions[row.task * spill.width + slot] = list.position(i);
@@ -56,8 +58,11 @@ __device__ __forceinline__ void select_by_team(Team& team, const Row<V>& row, co
       if constexpr (!ONE_BLOCK) {
         for (u32 slot = threadIdx.x; slot < cut.count; slot += THREADS) space.candidates[slot] = spill.passing[slot];
       }
-      block_sort<BlockSpace<V, THREADS>::ITEMS>(space.candidates, cut.count, [](auto a, auto b) { return a.key < b.key; });
-      for (u32 rank = threadIdx.x; rank < row.k; rank += THREADS) row.write(rank, space.candidates[rank].position);
+      const auto by_key = [](auto a, auto b) { return a.key < b.key; };
+      block_sort<BlockSpace<V, THREADS>::ITEMS>(space.candidates, cut.count, by_key);
+      for (u32 rank = threadIdx.x; rank < row.k; rank += THREADS) {
+        row.write(rank, list.position(space.candidates[rank].position));
+      }
       __syncthreads();
     }
   }

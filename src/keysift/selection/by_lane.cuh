@@ -6,12 +6,15 @@
 constexpr u32 SHORT_ROW = WARP;
 constexpr u32 LEADERS_ROW = 512;  // Past this, leaders cost a warp more than a summary does.
 
-// Keeps an address in registers, where the compiler would work it out anew for each guarded load.
-template <class T> __device__ __forceinline__ T* opaque(T* address) {
+// count + (a < b). The carry of ~a + b does it in half the instructions.
+template <class Key> __device__ __forceinline__ u32 count_if_less(u32 count, Key a, Key b) {
 #ifdef __CUDA_ARCH__
-  asm volatile("" : "+l"(address));
+  if constexpr (sizeof(Key) == 4) {
+    asm("{.reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, 0;}" : "+r"(count) : "r"(~a), "r"(b));
+    return count;
+  }
 #endif
-  return address;
+  return count + (a < b);
 }
 
 // The K best keys so far, in order, and their positions.
@@ -37,28 +40,31 @@ template <class Key, int K> struct Leaders {
 template <int K, int STRIDE, class V>
 __device__ __forceinline__ Leaders<KeyOf<V>, K> find_leaders(const Row<V>& row, int start, int length) {
   using Score = typename V::Score;
-  constexpr int BATCH = 4, FIRST_BATCH = STRIDE == 1 || K > BATCH ? 8 : BATCH;
-  const Score worst = row.job.flip ? Score(row.job.padding) : Score(~SIGN_BIT<typename V::Type>);
-  const Score* next = V::HEADS ? nullptr : opaque(row.address(start));
+  constexpr int BATCH = 4, FIRST_BATCH = STRIDE == 1 && K < 8 ? 8 : (K + BATCH - 1) / BATCH * BATCH;
+  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : LEADERS_ROW, UNROLL = K <= 8 ? 8 : 1;
+  const Score* const scores = V::HEADS ? nullptr : opaque(row.address(start));
   Leaders<KeyOf<V>, K> leaders;
   Score batch[FIRST_BATCH];
-  const auto load = [&](int first, int count) {
+  const auto load = [&](int done, int count) {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      batch[i] = STRIDE * i < length - first ? __ldg(V::HEADS ? row.address(first + STRIDE * i) : next + STRIDE * i) : worst;
+      const int step = done + STRIDE * i;
+      batch[i] = step < length - start ? __ldg(V::HEADS ? row.address(start + step) : scores + step) : V::WORST_SCORE;
     }
-    if (!V::HEADS) next += STRIDE * count;
   };
 
-  load(start, FIRST_BATCH);
+  load(0, FIRST_BATCH);
 #pragma unroll
-  for (int i = 0; i < FIRST_BATCH; ++i) leaders.insert(row.key(batch[i]), start + STRIDE * i, min(i, K));
-#pragma unroll 1
-  for (int done = STRIDE * FIRST_BATCH; done < length; done += STRIDE * BATCH) {
-    load(start + done, BATCH);
+  for (int i = 0; i < FIRST_BATCH; ++i) leaders.insert(row.key(batch[i]), STRIDE * i, min(i, K));
+#pragma unroll UNROLL
+  for (int done = STRIDE * FIRST_BATCH; done < LONGEST; done += STRIDE * BATCH) {
+    if (done >= length) break;
+    load(done, BATCH);
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) leaders.insert(row.key(batch[i]), start + done + STRIDE * i, K);
+    for (int i = 0; i < BATCH; ++i) leaders.insert(row.key(batch[i]), done + STRIDE * i, K);
   }
+#pragma unroll
+  for (int j = 0; j < K; ++j) leaders.places[j] += start;
   return leaders;
 }
 
@@ -86,7 +92,8 @@ template <int K, class V> __device__ __forceinline__ void merge_leaders(const Ro
 }
 
 // Writes the results of the lanes' rows, which are neighbours, by way of shared memory so as to fill whole lines.
-template <int WARPS, int K, class V> __device__ __forceinline__ void write_lanes(const Row<V>& row, const u32 (&places)[K]) {
+template <int WARPS, int K, class V>
+__device__ __forceinline__ void write_lanes(const Row<V>& row, const u32 (&places)[K]) {
   using Position = PositionOf<V>;
   if constexpr (V::HEADS) {
 #pragma unroll
@@ -108,23 +115,35 @@ template <int WARPS, int K, class V> __device__ __forceinline__ void write_lanes
 #pragma unroll
     for (int j = 0; j < K; ++j) {
       const u32 i = WARP * j + lane_index();
-      if (first + i < Position(row.job.tasks) * K) row.store(row.job, first + i, values[warp_index()][i], indices[warp_index()][i]);
+      if (first + i >= Position(row.job.tasks) * K) break;
+      row.store(row.job, first + i, values[warp_index()][i], indices[warp_index()][i]);
     }
   }
 }
 
-// A warp does one row, a score to a lane. Its rank is the number of scores that beat it. The lanes past the
-// row's end hold the worst key and lose all ties, so they take the ranks that padding fills.
-template <class V> __device__ __forceinline__ void rank_by_warp(const Row<V>& row) {
-  const u32 lane = lane_index();
-  const KeyOf<V> key = lane < row.length ? row[lane] : WORST<V>;
-  u32 rank = __popc(__match_any_sync(ALL_LANES, key) & lanes_below());
+// How many of the first `count` lanes have a better key, or an equal one in an earlier lane. The other lanes hold
+// the worst key, and so each gets its own number.
+template <class Key> __device__ __forceinline__ u32 rank_among_lanes(Key key, u32 count) {
+  u32 rank = 0;
 #pragma unroll
   for (int first = 0; first < WARP; first += 4) {
-    if (first >= row.length) break;
+    if (first >= count) break;
 #pragma unroll
-    for (int other = first; other < first + 4; ++other) rank += __shfl_sync(ALL_LANES, key, other) < key;
+    for (int other = first; other < first + 4; ++other) {
+      rank = count_if_less(rank, ~__shfl_sync(ALL_LANES, ~key, other), key);
+    }
   }
+  if (lane_index() >= count) rank = lane_index();
+  // Ties make the ranks smaller. Finding them is slow, and seldom needed.
+  if (warp_reduce(rank, Plus()) == WARP * (WARP - 1) / 2) return rank;
+  const u32 ties = __popc(__match_any_sync(ALL_LANES, key) & lanes_below());
+  return lane_index() < count ? rank + ties : rank;
+}
+
+// A warp does one row, a score to a lane. The lanes past its end take the ranks that padding fills.
+template <class V> __device__ __forceinline__ void rank_by_warp(const Row<V>& row) {
+  const u32 lane = lane_index();
+  const u32 rank = rank_among_lanes(row.key(lane < row.length ? row.score(lane) : V::WORST_SCORE), row.length);
   if constexpr (V::MASK) {
     if (rank < row.k) row.mark(lane);
   } else {

@@ -3,30 +3,32 @@
 #include "selection/by_lane.cuh"
 #include "selection/shortlist.cuh"
 
-constexpr u32 PIECE = 4096;     // The most scores that a warp reads in one go.
-constexpr u32 WARP_RESULTS = 128;  // The most that it sorts.
+// Longer rows than this are summarized in pieces. Each has room for its share of a summary and of a list of runs.
+constexpr u32 PIECE = 4096, PIECE_KEYS = PIECE / 8, PIECE_RUNS = PIECE / 16 * 5 / 4;
+constexpr u32 WARP_RESULTS = 128;  // The most that a warp sorts.
 
-// A warp's shared memory. `keys` holds the row's summary, and then the shortlist.
-template <class V, int STAGE> struct WarpSpace {
-  static_assert(STAGE > PIECE / 8);
-  union {
-    Histogram<V, WARP> histogram;
+// A warp's shared memory.
+template <class V> struct WarpSpace {
+  static constexpr u32 KEYS = PIECE_KEYS + 4;
+  Histogram<V, WARP> histogram;
+  union alignas(16) {
+    KeyOf<V> summary[KEYS];
     Candidate<V> candidates[WARP_RESULTS];
   };
-  KeyOf<V> keys[STAGE];
-  u16 runs[STAGE / 8];
+  u16 runs[PIECE_RUNS];
 };
 
-// Rows longer than a piece would upset the balance, unless all are alike.
-template <int STAGE, class V> __device__ __forceinline__ bool fits_warp(const Row<V>& row) {
-  if (V::MASK ? row.k == 0 : row.k > WARP_RESULTS) return V::MASK;
-  if (row.length <= STAGE) return true;
-  if (row.length > PIECE && V::ROWS != EQUAL) return false;
-  return gains_from_summary(row) && run_count(row) <= STAGE && row.k <= STAGE >> run_shift(row);
+template <class V> __device__ __forceinline__ bool warp_summarizes(const Row<V>& row) {
+  return row.length > 256 && gains_from_summary(row) && row.k <= PIECE / 16 && run_count(row) <= WarpSpace<V>::KEYS;
 }
 
-// K is as for `short_rows`.
-template <int K, class V, int STAGE> __device__ __forceinline__ void select_by_warp(const Row<V>& row, WarpSpace<V, STAGE>& space) {
+template <class V> __device__ __forceinline__ bool suits_warp(const Row<V>& row) {
+  if (V::MASK ? row.k == 0 : row.k > WARP_RESULTS) return V::MASK;
+  return row.length <= PIECE || (row.length <= PositionOf<V>(row.job.length) && warp_summarizes(row));
+}
+
+// K is 0, or the rows' width, or for a mask any number of leaders.
+template <int K, class V> __device__ __forceinline__ void select_by_warp(const Row<V>& row, WarpSpace<V>& space) {
   using Key = KeyOf<V>;
   using Position = PositionOf<V>;
   if (V::MASK && row.k == 0) return;
@@ -37,30 +39,34 @@ template <int K, class V, int STAGE> __device__ __forceinline__ void select_by_w
 
   LocalTeam<V, WARP> team = {space.histogram};
   Shortlist<V, u16> list(row);
-  const Key* const keys = space.keys;
-  if (row.length > STAGE || (row.length > 256 && gains_from_summary(row))) {
-    summarize(row, 0, row.length + lead_of(row), space.keys);
-    list.keep_best_runs(team, keys, space.runs, min(row.k + row.k / 4, Position(STAGE >> run_shift(row))));
+  Range<Key> range = {};
+  const bool summarized = warp_summarizes(row);
+  if (summarized) {
+    summarize(row, 0, list.end, space.summary);
+    range = list.keep_best_runs(team, space.summary, space.runs);
   }
-  sweep<4>(team, list, list.count, [&](Key key, Position i, bool exists) {
-    if (exists) space.keys[i] = key;
-  });
-  team.sync();
-  if (!list.runs) list.range = find_range(team, keys, list.count, row.k);
+  const Selection selection(team, list, row.k);
+  if (!summarized) range = selection.find_range();
 
-  const Position room = V::MASK ? row.k : ceil_div<Position>(row.k, WARP) * WARP;
-  const auto cut = find_cut(team, keys, list.count, row.k, room, list.range);
+  const auto cut = selection.find_cut(range, V::MASK ? row.k : ceil_div<Position>(row.k, WARP) * WARP);
   if constexpr (V::MASK) {
-    collect(team, keys, list.count, cut, [&](Position, Key, Position i) { row.mark(list.position(i)); });
+    selection.collect(cut, [&](Position, Key, Position i) { row.mark(list.position(i)); });
   } else {
-    collect(team, keys, list.count, cut, [&](Position slot, Key key, Position i) { space.candidates[slot] = {i, key}; });
-#pragma unroll 1
-    for (u32 slot = lane_index(); slot < cut.count; slot += WARP) {
-      const Candidate<V> mine = space.candidates[slot];
-      u32 rank = 0;
-#pragma unroll 4
-      for (u32 other = 0; other < cut.count; ++other) rank += space.candidates[other].beats(mine);
+    selection.collect(cut, [&](Position slot, Key key, Position i) { space.candidates[slot] = Candidate<V>{i, key}; });
+    if (cut.count <= WARP) {
+      const bool exists = lane_index() < cut.count;
+      const Candidate<V> mine = exists ? space.candidates[lane_index()] : Candidate<V>{0, WORST<V>};
+      const u32 rank = rank_among_lanes(mine.key, cut.count);
       if (rank < row.k) row.write(rank, list.position(mine.position));
+    } else {
+#pragma unroll 1
+      for (u32 slot = lane_index(); slot < cut.count; slot += WARP) {
+        const Candidate<V> mine = space.candidates[slot];
+        u32 rank = 0;
+#pragma unroll 4
+        for (u32 other = 0; other < cut.count; ++other) rank += space.candidates[other].beats(mine);
+        if (rank < row.k) row.write(rank, list.position(mine.position));
+      }
     }
     row.pad(row.k + lane_index(), WARP);
     team.sync();

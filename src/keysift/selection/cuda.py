@@ -6,19 +6,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keysift.runtime.dtypes import NUMBERS, DType, to_signed
+from keysift.runtime.dtypes import NUMBERS, DType
 from keysift.runtime.gpu import Gpu, Kernel
 from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
-from keysift.selection.operations import Options, padding_bits
+from keysift.selection.operations import Options
 from keysift.sorting.cuda import plan_sort
 
 _SHORT_ROW = 32
 _PIECE, _PIECE_KEYS, _PIECE_RUNS = 4096, 512, 320
 _WARP_RESULTS = 128
-_LONGEST_RUN_SHIFT = 9
-_WARP_KERNEL_THREADS, _SHORT_KERNEL_THREADS, _GRID_THREADS = 128, 256, 1024
-_GRID_OVERHEAD = 32768
-_COUNTER_BYTES = 48
+_LONGEST_RUN_SHIFT = 10
+_WARP_KERNEL_THREADS, _SHORT_KERNEL_THREADS, _GRID_THREADS = 128, 128, 1024
+_GRID_OVERHEAD = 16384
+_COUNTER_BYTES = 56
 
 # Up to here, more launches would cost more than balancing the work could save.
 FEW_TASKS, FEW_EDGES = 32768, 65536
@@ -69,23 +69,15 @@ def plan_rows(gpu: Gpu, options: Options, row_ptr: Spec | None, scores: Spec, ro
 
 def plan_selection(gpu: Gpu, options: Options, shape: Shape) -> Plan:
     """Its launch is `launch(stream, workspace, row_ptr, scores, row_k, out, indices, origin=0)`."""
-    k, largest, index_dtype, _ = options
-    planner = _Planner(gpu, shape, k, index_dtype)
+    planner = _Planner(gpu, options, shape)
     mask_bytes = shape.edges * shape.heads if planner.mask else 0
     run = planner.plan() if (shape.width or planner.k) and shape.tasks else lambda *arguments: None
     codes = [NUMBERS.index(dtype) if dtype else 0 for dtype in (shape.row_ptr, shape.row_k)]
-    padding = to_signed(padding_bits(shape.dtype, largest))
-    constants = (
-        shape.tasks,
-        shape.edges,
-        shape.heads,
-        shape.longest,
-        planner.k,
-        shape.width,
-        *codes,
-        -largest,
-        padding,
+    # A warp may take a longer row than a piece while that is a small part of its share.
+    length = (
+        min(shape.edges * shape.heads // (64 * gpu.multiprocessors), 4 * _PIECE) if shape.row_ptr else shape.longest
     )
+    constants = shape.tasks, shape.edges, shape.heads, length, planner.k, shape.width, *codes
 
     def launch(
         stream: int, workspace: int, row_ptr: int, scores: int, row_k: int, out: int, indices: int, origin: int = 0
@@ -102,17 +94,18 @@ _Run = Callable[[int, int, tuple[int, ...]], None]
 
 
 class _Planner:
-    def __init__(self, gpu: Gpu, shape: Shape, k: int, index_dtype: DType | None) -> None:
+    def __init__(self, gpu: Gpu, options: Options, shape: Shape) -> None:
+        k, largest, index_dtype, _ = options
         self.gpu, self.shape, self.mask = gpu, shape, index_dtype is None
         self.k = shape.longest if shape.row_k else min(k, shape.longest)
         """The most winners that a row can have."""
         self.layout = Layout()
         types = shape.dtype.cuda, f"u{8 * shape.position_bytes}", index_dtype.cuda if index_dtype else "bool"
         rows = "GROUPED" if shape.grouped else "RAGGED" if shape.row_ptr else "EQUAL"
-        self.variant = f"Variant<{', '.join(types)}, {rows}, {str(shape.heads > 1).lower()}>"
+        self.variant = f"Variant<{', '.join(types)}, {str(largest).lower()}, {rows}, {str(shape.heads > 1).lower()}>"
         most = shape.width or self.k
-        self.leaders = 8 if shape.row_k else most if most <= 8 else 0
-        self.stage = 1040 if self.k > 64 and shape.key_bytes == 4 else 528
+        self.lane_leaders = 8 if shape.row_k else most if most <= 16 else 0
+        self.warp_leaders = self.lane_leaders if self.lane_leaders <= 8 else 0
         self.candidate_bytes = 2 * max(shape.key_bytes, shape.position_bytes)
 
     def load(self, name: str, *parameters: int) -> Kernel:
@@ -138,18 +131,18 @@ class _Planner:
             short_rows = self.short_rows()
             return lambda stream, workspace, job: short_rows(stream, *job, *[0] * 9)
         # A warp to each long row is best only if that fills the GPU.
-        fills = shape.longest <= _PIECE or shape.tasks >= 16 * self.gpu.multiprocessors
-        fits = shape.longest <= self.stage or (fills and max(self.summary()) <= self.stage)
+        fills = shape.tasks >= 16 * self.gpu.multiprocessors
+        fits = shape.longest <= _PIECE or (fills and 0 < self.summary()[0] <= _PIECE_KEYS + 4)
         return self.few_rows() if fits and self.k <= _WARP_RESULTS else self.all_rows()
 
     def few_rows(self) -> _Run:
         grid = ceil_div(32 * self.shape.tasks, _WARP_KERNEL_THREADS)
-        few_rows = self.load("few_rows", self.stage, self.leaders).configure(grid, _WARP_KERNEL_THREADS)
+        few_rows = self.load("few_rows", self.warp_leaders).configure(grid, _WARP_KERNEL_THREADS)
         return lambda stream, workspace, job: few_rows(stream, *job)
 
     def short_rows(self) -> Callable[..., None]:
         grid = ceil_div(self.shape.tasks, _SHORT_KERNEL_THREADS)
-        return self.load("short_rows", self.stage, self.leaders).configure(grid, _SHORT_KERNEL_THREADS)
+        return self.load("short_rows", self.lane_leaders).configure(grid, _SHORT_KERNEL_THREADS)
 
     def resident(self, kernel: Kernel, threads: int, blocks: int, overlap: bool) -> Callable[..., None]:
         """A launch of the blocks that the GPU holds at once, if there may be work for so many."""
@@ -187,7 +180,7 @@ class _Planner:
         if ragged or pieces:
             blocks = ceil_div(32 * (pieces + listed), _WARP_KERNEL_THREADS)
             middle_rows = self.resident(
-                self.load("middle_rows", self.stage, self.leaders), _WARP_KERNEL_THREADS, blocks, ragged
+                self.load("middle_rows", self.warp_leaders), _WARP_KERNEL_THREADS, blocks, ragged
             )
         if ragged or not has_grid:
             threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS

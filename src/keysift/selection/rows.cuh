@@ -2,13 +2,14 @@
 #pragma once
 #include "runtime/half.cuh"
 #include "runtime/order.cuh"
+#include "selection/hints.cuh"
 
 // EQUAL rows have no `row_ptr`. GROUPED rows were made from unsorted groups, and have an `origin`.
 enum Rows { EQUAL, RAGGED, GROUPED };
 
 // What the kernels are specialised on. A `Position` counts scores, tasks and results with a bit to spare. With
 // `bool` for `Index`, winners are marked in a mask. With several HEADS, a task's scores are not adjacent.
-template <class T, class Position_, class Index_, Rows ROWS_, bool HEADS_>
+template <class T, class Position_, class Index_, bool LARGEST_, Rows ROWS_, bool HEADS_>
 struct Variant {
   using Type = T;
   using Score = Bits<T>;
@@ -16,7 +17,11 @@ struct Variant {
   using Position = Position_;
   using Index = Index_;
   static constexpr Rows ROWS = ROWS_;
-  static constexpr bool MASK = is_same<Index, bool>, HEADS = HEADS_;
+  static constexpr bool MASK = is_same<Index, bool>, LARGEST = LARGEST_, HEADS = HEADS_;
+
+  static constexpr Score HIGHEST = is_float<T> ? INFINITY_BITS<T> : Score(~SIGN_BIT<T>);
+  static constexpr Score PADDING = LARGEST ? INFINITY_BITS<T> | SIGN_BIT<T> : HIGHEST;
+  static constexpr Score WORST_SCORE = LARGEST ? PADDING : Score(~SIGN_BIT<T>);  // Among floats, a NaN.
 };
 
 template <class V> using KeyOf = typename V::Key;
@@ -25,18 +30,16 @@ template <class V> constexpr KeyOf<V> WORST = ~KeyOf<V>(0);
 
 struct Job {
   const void* row_ptr;
-  const void* scores;   // Row after row; but for groups with several heads, in the caller's order.
-  const void* row_k;    // Null where all rows keep `k`.
-  const void* origin;   // The caller's position of each score.
-  void* values;         // Or the mask, which starts as all false.
+  const void* scores;  // Row after row; but for groups with several heads, in the caller's order.
+  const void* row_k;   // Null where all rows keep `k`.
+  const void* origin;  // The caller's position of each score.
+  void* values;        // Or the mask, which starts as all false.
   void* indices;
   i64 tasks, edges, heads;
-  i64 length;  // Of equal rows.
-  i64 k;      // At most the longest row's length.
-  i64 width;  // A row's results with their padding.
+  i64 length;  // Of equal rows; else of the longest row that one warp may take.
+  i64 k;       // At most the longest row's length.
+  i64 width;   // A row's results with their padding.
   i64 row_ptr_type, row_k_type;
-  u64 flip;     // All ones for the largest scores.
-  u64 padding;  // The bits of the value that fills short rows.
 };
 
 // Calls use(array) with the array's own type, given as a place in `dtypes.NUMBERS`.
@@ -98,7 +101,9 @@ struct Row {
         begin = row * Position(job.length);
         end = begin + Position(job.length);
       }
-      if (V::MASK && job.row_k) with_type(job.row_k, job.row_k_type, [&](auto* row_k) { k = clamp_count(row_k[row], edges); });
+      if (V::MASK && job.row_k) {
+        with_type(job.row_k, job.row_k_type, [&](auto* row_k) { k = clamp_count(row_k[row], edges); });
+      }
     }
     const Position length = end > begin ? end - begin : 0;
     return {job, task, begin, length, min(k, length)};
@@ -131,17 +136,18 @@ struct Row {
     // The order of `ordered` in half the instructions: adding zero turns -0.0 into 0.0, and any NaN into 0x7fffffff.
     if constexpr (is_float<T> && sizeof(T) <= 4) {
       const i32 bits = __float_as_int(__fadd_rn(to_f32(bit_cast<T>(score)), 0.0f));
-      return (bits ^ (bits >> 31 | 0x80000000u) ^ Key(job.flip)) >> (is_same<T, bf16> ? 16 : is_same<T, f16> ? 13 : 0);
+      Key key;  // bits ^ (sign | top bit), or its complement.
+      asm("lop3.b32 %0, %1, %2, 0x80000000, %3;"
+          : "=r"(key) : "r"(bits), "r"(bits >> 31), "n"(V::LARGEST ? 0xe1 : 0x1e));
+      return key >> (is_same<T, bf16> ? 16 : is_same<T, f16> ? 13 : 0);
     }
 #endif
-    return Score(ordered<T>(score) ^ job.flip);
+    return Score(V::LARGEST ? ~ordered<T>(score) : ordered<T>(score));
   }
 
   // Starts to fetch the line that holds score `i`, if the row has one.
   __device__ __forceinline__ void prefetch(Position i) const {
-#ifdef __CUDA_ARCH__
-    if (!V::HEADS && i < length) asm volatile("prefetch.global.L2 [%0];" ::"l"(address(i)));
-#endif
+    if (!V::HEADS && i < length) ::prefetch(address(i));
   }
 
   __device__ __forceinline__ void mark(Position i) const {
@@ -149,8 +155,10 @@ struct Row {
   }
 
   // What the caller sees of score `i`. Past the row's end that is padding.
-  __device__ __forceinline__ Score value(Position i) const { return i < length ? score(i) : Score(job.padding); }
-  __device__ __forceinline__ Index index(Position i) const { return i >= length ? -1 : Index(V::ROWS == EQUAL ? i : edge(i)); }
+  __device__ __forceinline__ Score value(Position i) const { return i < length ? score(i) : V::PADDING; }
+  __device__ __forceinline__ Index index(Position i) const {
+    return i >= length ? -1 : Index(V::ROWS == EQUAL ? i : edge(i));
+  }
 
   __device__ __forceinline__ void write(Position rank, Position i) const {
     store(job, (task / heads() * Position(job.width) + rank) * heads() + head(), value(i), index(i));

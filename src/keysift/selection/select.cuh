@@ -1,7 +1,7 @@
-// Radix selection, by any team, of the k least of keys[0, count). Among equals the earlier wins.
+// Radix selection, by any team, of the k least keys. Among equals the earlier wins.
 //
-// `keys` is a pointer or anything else with `[]`, and is read once a pass. Only counts are kept between the
-// passes, so no distribution of the keys can overflow a buffer.
+// The keys are numbered from `keys.begin`, which is below 8, to `keys.end`; `keys.quad(i)` reads four of them from a
+// multiple of four. Each pass reads them anew and keeps only counts, so no distribution can overflow a buffer.
 #pragma once
 #include "selection/teams.cuh"
 
@@ -17,122 +17,172 @@ template <class Key, class Position> struct Cut {
   Position ties, count;
 };
 
-// Calls visit(key, i, exists) on all lanes at once, for each warp's own slice of the keys, in order.
-// Where a lane's key does not exist, it gets the slice's last again.
-template <int LOADS = 0, class Team, class Keys, class Position, class Visit>
-__device__ __forceinline__ void sweep(const Team& team, const Keys& keys, Position count, Visit visit) {
-  constexpr int BATCH = LOADS ? LOADS : Team::ONE_WARP ? 1 : 4;
-  Position begin = 0, end = count;
-  if constexpr (!Team::ONE_WARP) {
-    const Position slice = ceil_div<Position>(count, WARP * team.warps()) * WARP;
-    begin = team.warp() * slice;
-    end = min(begin + slice, count);
+template <class Team, class Keys>
+class Selection {
+  using Key = typename Team::Key;
+  using Position = typename Team::Position;
+  using Winners = Cut<Key, Position>;
+  static constexpr u32 WARP_KEYS = 4 * WARP;
+
+  struct Quad {
+    Pack<Key, 4> keys;
+    u32 existing;  // A bit for each.
+    __device__ bool has(int j) const { return existing >> j & 1; }
+  };
+
+  Team& team;
+  const Keys& keys;
+  const Position k;
+  Position start = 0, stop;  // This warp's slice.
+  Quad first;                // Often there is no other, and then no pass reads memory.
+
+  __device__ __forceinline__ Quad load(Position base) const {
+    const Position i = base + 4 * lane_index();
+    if (i >= stop) return {};
+    const u32 before = i < keys.begin ? keys.begin - i : 0, left = min(stop - i, Position(4));
+    return {keys.quad(i), ((1u << left) - 1) >> before << before};
   }
+
+  // Calls visit(quad, i) on all lanes at once, along the warp's slice.
+  template <class Visit> __device__ __forceinline__ void sweep(Visit visit) const {
+    Quad quad = first;
 #pragma unroll 1
-  for (Position base = begin; base < end; base += WARP * BATCH) {
-    const Position i = base + lane_index();
-    typename Team::Key batch[BATCH];
-#pragma unroll
-    for (int j = 0; j < BATCH; ++j) batch[j] = keys[min(i + WARP * j, end - 1)];
-#pragma unroll
-    for (int j = 0; j < BATCH; ++j) {
-      if (j == 0 || base + WARP * j < end) visit(batch[j], i + WARP * j, i + WARP * j < end);
+    for (Position base = start; base < stop; base += WARP_KEYS) {
+      const Quad next = load(base + WARP_KEYS);
+      visit(quad, base + 4 * lane_index());
+      quad = next;
     }
   }
-}
 
-// For k <= 32 a warp's lanes form k or more classes. Each class has a key no greater than the greatest of
-// their least keys, which is a far closer bound than the greatest key of all.
-template <class Team, class Keys, class Position, class Key = typename Team::Key>
-__device__ __forceinline__ Range<Key> find_range(Team& team, const Keys& keys, Position count, Position k) {
-  Key least = ~Key(0), greatest = 0;
-  sweep(team, keys, count, [&](Key key, Position, bool exists) {
-    if (exists) least = min(least, key);
-    greatest = max(greatest, key);
-  });
+  // The bin that holds the key of this rank, counted from 0. Exactly one thread's bins span that rank.
+  __device__ __forceinline__ Bin<Position> find_bin(Position rank) const {
+    const auto& local = team.local();
+    const auto mine = team.totals();
+    const Position sum = Position(mine.at[0]) + mine.at[1] + mine.at[2] + mine.at[3];
+    Position of_warp = 0, before = take_numbers(of_warp, sum);
+    before += local.reduce(Pair<Position>{of_warp, 0}, Plus(), EARLIER_WARPS).first;
+    if (rank - before < sum) {
+      Bin<Position> bin = {4 * local.thread(), before, mine.at[0]};
 #pragma unroll
-  for (u32 classes = 16; classes >= 4; classes /= 2) {
-    if (k <= classes) least = min(least, __shfl_xor_sync(ALL_LANES, least, classes));
-  }
-  const Key high = warp_reduce(k <= WARP ? least : greatest, Max());
-  const Key reverse = k <= WARP ? 0 : ~Key(0);
-  const Pair<Key> all = team.reduce(Pair<Key>{warp_reduce(least, Min()), high ^ reverse}, Min(), ALL_WARPS);
-  return {all.first, all.second ^ reverse};
-}
-
-// The bin that holds the key of this rank, counted from 0. Exactly one thread's bins span that rank.
-template <class Team, class Position>
-__device__ __forceinline__ Bin<Position> find_bin(Team& team, Position rank) {
-  const auto& local = team.local();
-  const auto mine = team.totals();
-  const Position sum = Position(mine.at[0]) + mine.at[1] + mine.at[2] + mine.at[3];
-  const Position through = warp_inclusive_sum(sum);
-  Position before = through - sum;
-  if constexpr (!Team::ONE_WARP) {
-    before += local.reduce(Pair<Position>{__shfl_sync(ALL_LANES, through, WARP - 1), 0}, Plus(), EARLIER_WARPS).first;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (rank - before < mine.at[i]) local.histogram.found = {4 * local.thread() + i, before, mine.at[i]};
-    before += mine.at[i];
-  }
-  local.sync();
-  return local.histogram.found;
-}
-
-// A cut with k winners, or up to `room` where that saves a pass.
-// Each pass spreads the bins over a range of keys, and narrows it to the bin of the k-th key.
-template <class Team, class Keys, class Position, class Key>
-__device__ __forceinline__ Cut<Key, Position> find_cut(Team& team, const Keys& keys, Position count, Position k,
-                                                       Position room, Range<Key> range) {
-  constexpr Position ALL_TIES = Cut<Key, Position>::ALL_TIES;
-  if (count <= room) return {~Key(0), ALL_TIES, count};
-  const auto& local = team.local();
-  u32* const bins = reinterpret_cast<u32*>(local.histogram.bins);
-  Key low = range.low, span = range.high - range.low;
-  Position below = 0;
-  while (span) {
-    const int shift = bit_length(span / Team::BINS);
-    local.histogram.bins[local.thread()] = {};
+      for (int j = 1; j < 4; ++j) {
+        if (rank - bin.before >= bin.count) bin = {bin.index + 1, bin.before + bin.count, mine.at[j]};
+      }
+      local.histogram.found = bin;
+    }
     local.sync();
-    sweep(team, keys, count, [&](Key key, Position, bool exists) {
-      if (exists && key - low <= span) atomicAdd(bins + u32((key - low) >> shift), 1u);
-    });
-    const Bin<Position> bin = find_bin(team, k - 1 - below);
-    const Key skipped = Key(bin.index) << shift;
-    low += skipped;
-    span = min(span - skipped, (Key(1) << shift) - 1);
-    below += bin.before;
-    if (below + bin.count <= room) return {low + span, ALL_TIES, below + bin.count};
+    return local.histogram.found;
   }
-  return {low, k - below, k};
-}
 
-// Calls take(slot, key, i) for each winner, and ends with a barrier. Slots count up from 0 in order of i: a
-// warp's first follows from the counts of the warps before it.
-template <class Team, class Keys, class Position, class Key, class Take>
-__device__ __forceinline__ void collect(Team& team, const Keys& keys, Position count, Cut<Key, Position> cut, Take take) {
-  Position slot = 0, ties = 0;
-  if constexpr (!Team::ONE_WARP) {
-    Pair<Position> mine = {0, 0};
-    sweep(team, keys, count, [&](Key key, Position, bool exists) {
-      mine.first += exists && key < cut.last;
-      mine.second += exists && key == cut.last;
-    });
-    const Pair<Position> before = team.reduce(reduce_lanes(mine, Plus()), Plus(), EARLIER_WARPS);
-    ties = before.second;
-    slot = before.first + min(ties, cut.ties);
+  // The lanes take `count` numbers each from the warp's counter, in turn. Returns this lane's first.
+  __device__ __forceinline__ static Position take_numbers(Position& counter, Position count) {
+    const Position through = counter + warp_inclusive_sum(count);
+    counter = __shfl_sync(ALL_LANES, through, WARP - 1);
+    return through - count;
   }
-  sweep(team, keys, count, [&](Key key, Position i, bool exists) {
-    bool wins = exists && key <= cut.last;
-    if (cut.ties != cut.ALL_TIES) {
-      const u32 tied = __ballot_sync(ALL_LANES, wins && key == cut.last);
-      wins = wins && (key < cut.last || ties + __popc(tied & lanes_below()) < cut.ties);
-      ties += __popc(tied);
+
+ public:
+  __device__ __forceinline__ Selection(Team& team, const Keys& keys, Position k)
+      : team(team), keys(keys), k(k), stop(keys.end) {
+    if constexpr (!Team::ONE_WARP) {
+      const Position slice = ceil_div<Position>(keys.end, WARP_KEYS * team.warps()) * WARP_KEYS;
+      start = team.warp() * slice;
+      stop = min(start + slice, keys.end);
     }
-    const u32 winners = __ballot_sync(ALL_LANES, wins);
-    if (wins) take(slot + __popc(winners & lanes_below()), key, i);
-    slot += __popc(winners);
-  });
-  team.sync();
-}
+    first = load(start);
+  }
+
+  // For k <= 32 a warp's lanes form k or more classes. Each class has a key no greater than the greatest of
+  // their least keys, which is a far closer bound than the greatest key of all.
+  __device__ __forceinline__ Range<Key> find_range() const {
+    Key least = ~Key(0), greatest = 0;
+    sweep([&](const Quad& quad, Position) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (quad.has(j)) least = min(least, quad.keys.at[j]), greatest = max(greatest, quad.keys.at[j]);
+      }
+    });
+    const bool by_classes = k <= WARP && keys.end >= 8 * (k + 1);
+    if (by_classes) {
+#pragma unroll
+      for (u32 classes = 16; classes >= 4; classes /= 2) {
+        if (k <= classes) least = min(least, __shfl_xor_sync(ALL_LANES, least, classes));
+      }
+    }
+    const Key high = warp_reduce(by_classes ? least : greatest, Max()), reverse = by_classes ? 0 : ~Key(0);
+    const Pair<Key> all = team.reduce(Pair<Key>{warp_reduce(least, Min()), high ^ reverse}, Min(), ALL_WARPS);
+    return {all.first, all.second ^ reverse};
+  }
+
+  // A cut with k winners, or up to `room` where that saves a pass.
+  // Each pass spreads the bins over a range of keys, and narrows it to the bin of the k-th key.
+  __device__ __forceinline__ Winners find_cut(Range<Key> range, Position room) const {
+    if (keys.end - keys.begin <= room) return {~Key(0), Winners::ALL_TIES, keys.end - keys.begin};
+    const auto& local = team.local();
+    u32* const bins = reinterpret_cast<u32*>(local.histogram.bins);
+    Key low = range.low, span = range.high - range.low;
+    Position below = 0;
+    while (span) {
+      const int shift = bit_length(span / Team::BINS);
+      local.histogram.bins[local.thread()] = {};
+      local.sync();
+      sweep([&](const Quad& quad, Position) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const Key offset = quad.keys.at[j] - low;
+          if (quad.has(j) && offset <= span) atomicAdd(bins + u32(offset >> shift), 1u);
+        }
+      });
+      const Bin<Position> bin = find_bin(k - 1 - below);
+      const Key skipped = Key(bin.index) << shift;
+      low += skipped;
+      span = min(span - skipped, (Key(1) << shift) - 1);
+      below += bin.before;
+      if (below + bin.count <= room) return {low + span, Winners::ALL_TIES, below + bin.count};
+    }
+    return {low, k - below, k};
+  }
+
+  // Calls take(slot, key, i) for each winner, and ends with a barrier. Slots count up from 0 in order of i: a
+  // warp's first follows from the counts of the warps before it.
+  template <class Take> __device__ __forceinline__ void collect(Winners cut, Take take) const {
+    const auto those = [](const Quad& quad, auto test) {
+      u32 bits = 0;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) bits |= u32(test(quad.keys.at[j])) << j;
+      return bits & quad.existing;
+    };
+    const auto may_win = [&](Key key) { return key <= cut.last; };
+    const auto is_tied = [&](Key key) { return key == cut.last; };
+    const bool too_many_ties = cut.ties != Winners::ALL_TIES;
+
+    Position slots = 0, ties = 0;
+    if constexpr (!Team::ONE_WARP) {
+      Pair<Position> mine = {0, 0};
+      sweep([&](const Quad& quad, Position) {
+        mine.first += __popc(those(quad, may_win));
+        if (too_many_ties) mine.second += __popc(those(quad, is_tied));
+      });
+      const Pair<Position> before = team.reduce(reduce_lanes(mine, Plus()), Plus(), EARLIER_WARPS);
+      ties = before.second;
+      slots = before.first - ties + min(ties, cut.ties);
+    }
+    sweep([&](const Quad& quad, Position i) {
+      u32 wins = those(quad, may_win);
+      if (!__any_sync(ALL_LANES, wins)) return;
+      if (too_many_ties) {
+        const u32 tied = those(quad, is_tied);
+        Position tie = take_numbers(ties, __popc(tied));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (tied >> j & 1 && tie++ >= cut.ties) wins ^= 1u << j;
+        }
+      }
+      Position slot = take_numbers(slots, __popc(wins));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (wins >> j & 1) take(slot++, quad.keys.at[j], i + j);
+      }
+    });
+    team.sync();
+  }
+};

@@ -10,7 +10,7 @@
 #pragma once
 #include "selection/select.cuh"
 
-constexpr int OCTETS = 2;  // A lane loads eight scores at a time, and has this many loads under way.
+constexpr int OCTETS = 4;  // A lane loads eight scores at a time, and has this many loads under way.
 constexpr u32 STEP = WARP * 8 * OCTETS;
 
 template <class V> __device__ __forceinline__ u32 lead_of(const Row<V>& row) {
@@ -33,7 +33,7 @@ template <class V> __device__ __forceinline__ bool gains_from_summary(const Row<
 // A warp writes the summary of cells [begin, end), which are multiples of STEP or the row's end. Each run has
 // one writer; the scores outside whole octets join in after a barrier.
 template <class V, class Position = PositionOf<V>, class Key = KeyOf<V>>
-__device__ __forceinline__ void summarize(const Row<V>& row, PositionOf<V> begin, PositionOf<V> end, KeyOf<V>* summary) {
+__device__ __forceinline__ void summarize(const Row<V>& row, PositionOf<V> begin, PositionOf<V> end, Key* summary) {
   using Score = typename V::Score;
   const int shift = run_shift(row);
   const Position lead = lead_of(row);
@@ -86,43 +86,62 @@ __device__ __forceinline__ void summarize(const Row<V>& row, PositionOf<V> begin
   __syncwarp();
 }
 
-// The scores that may still win, in the row's order: those of the listed runs, or with no list all.
+template <class V> struct Summary {
+  static constexpr u32 begin = 0;
+  PositionOf<V> end;
+  const KeyOf<V>* keys;
+
+  __device__ __forceinline__ Pack<KeyOf<V>, 4> quad(PositionOf<V> i) const {
+    if (i + 4 <= end) return *reinterpret_cast<const Pack<KeyOf<V>, 4>*>(keys + i);
+    return {keys[i], keys[min(i + 1, end - 1)], keys[end - 1], 0};
+  }
+};
+
+// The cells that may still win, in the row's order: those of the listed runs, or with no list all.
 template <class V, class Run>
 struct Shortlist {
   using Key = KeyOf<V>;
   using Position = PositionOf<V>;
 
   const Row<V>& row;
-  Position count;
-  Range<Key> range = {};
+  u32 lead, begin;
+  Position end;
   const Run* runs = nullptr;
   int shift = 0;
-  u32 lead = 0;
-  u32 missing = 0;  // The cells of the first listed run that lie before the row.
 
-  __device__ explicit Shortlist(const Row<V>& row) : row(row), count(row.length) {}
+  __device__ explicit Shortlist(const Row<V>& row)
+      : row(row), lead(lead_of(row)), begin(lead), end(lead + row.length) {}
 
   __device__ __forceinline__ Position position(Position i) const {
-    if (!runs) return i;
-    i += missing;
-    return (Position(runs[i >> shift]) << shift) + (i & ((1u << shift) - 1)) - lead;
+    return (runs ? (Position(runs[i >> shift]) << shift) + (i & ((1u << shift) - 1)) : i) - lead;
   }
 
-  __device__ __forceinline__ Key operator[](Position i) const { return row[position(i)]; }
+  // One load may take in the neighbouring rows' scores, but nothing outside the array.
+  __device__ __forceinline__ Pack<Key, 4> quad(Position i) const {
+    using Scores = Pack<typename V::Score, 4>;
+    const Position first = position(i);
+    Scores scores;
+    if (!V::HEADS && row.begin + first < Position(row.job.edges) - 3) {
+      scores = *reinterpret_cast<const Scores*>(row.address(first));
+    } else {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) scores.at[j] = row.value(first + j);
+    }
+    return {row.key(scores.at[0]), row.key(scores.at[1]), row.key(scores.at[2]), row.key(scores.at[3])};
+  }
 
-  // Lists the k best runs of a summary, or up to `room` where that saves a pass.
-  template <class Team>
-  __device__ __forceinline__ void keep_best_runs(Team& team, const Key* summary, Run* list, Position room) {
-    const Position length = run_count(row);
-    range = find_range(team, summary, length, row.k);
-    const auto cut = find_cut(team, summary, length, row.k, room, range);
-    collect(team, summary, length, cut, [&](Position slot, Key, Position run) { list[slot] = run; });
-    range.high = cut.last;
+  // Lists the k best runs of a summary, or a quarter more where that saves a pass. Returns the range of the winners.
+  template <class Team> __device__ __forceinline__ Range<Key> keep_best_runs(Team& team, const Key* keys, Run* list) {
+    const Summary<V> summary = {run_count(row), keys};
+    const Selection selection(team, summary, row.k);
+    const Range<Key> range = selection.find_range();
+    const auto cut = selection.find_cut(range, row.k + row.k / 4);
+    selection.collect(cut, [&](Position slot, Key, Position run) { list[slot] = run; });
     runs = list;
     shift = run_shift(row);
-    lead = lead_of(row);
-    missing = list[0] == 0 ? lead : 0;
-    const Position surplus = list[cut.count - 1] == length - 1 ? (length << shift) - lead - row.length : 0;
-    count = (cut.count << shift) - missing - surplus;
+    if (list[0] != 0) begin = 0;
+    const Position surplus = list[cut.count - 1] == summary.end - 1 ? (summary.end << shift) - end : 0;
+    end = (cut.count << shift) - surplus;
+    return {range.low, cut.last};
   }
 };

@@ -88,7 +88,8 @@ struct GridTeam {
   u32 histogram_turn = 0, pair_turn = 0;
 
   __device__ GridTeam(Histogram<V, THREADS>& histogram, u32* barrier, Pack<Position, 4>* meeting)
-      : block{histogram}, barrier(barrier), histograms(meeting), pairs(reinterpret_cast<Pair<u64>*>(meeting + 3 * THREADS)) {
+      : block{histogram}, barrier(barrier), histograms(meeting),
+        pairs(reinterpret_cast<Pair<u64>*>(meeting + 3 * THREADS)) {
     if (blockIdx.x == 0) histograms[threadIdx.x] = {};
     sync();
   }

@@ -6,17 +6,14 @@
 #include "selection/by_warp.cuh"
 
 constexpr int WARP_KERNEL_THREADS = 128;
-constexpr int SHORT_KERNEL_THREADS = 256;
+constexpr int SHORT_KERNEL_THREADS = 128;
 constexpr int GRID_THREADS = 1024;
 
-// Each piece brings room for its share of its row's summary, and of the list of best runs.
-constexpr u32 PIECE_KEYS = PIECE / 8, PIECE_RUNS = PIECE / 16 * 5 / 4;
-
 // The time in which a grid does a small row lets a block go through about this many keys.
-constexpr f32 GRID_OVERHEAD = 32768;
+constexpr f32 GRID_OVERHEAD = 16384;
 
 struct Counters {
-  u64 middle, claimed, pieces, long_rows, giant_rows;
+  u64 light, heavy, turns, pieces, long_rows, giant_rows;
   u32 barrier;
 };
 
@@ -31,7 +28,7 @@ template <class V> struct Lists {
   using Position = PositionOf<V>;
 
   Counters* counters;  // They start as zeros.
-  Position* middle;
+  Position* middle;       // Heavy rows fill it from the far end.
   LongRow<V>* long_rows;  // Giant rows fill it from the far end.
   Position* piece_owners;
   KeyOf<V>* summaries;
@@ -40,7 +37,7 @@ template <class V> struct Lists {
   i64 row_pieces;
   i64 has_grid;  // Whether `giant_rows` will run.
 
-  __device__ LongRow<V> long_row(const Job& job, Position slot) const {
+  __device__ LongRow<V> long_row(Position slot) const {
     if (V::ROWS != EQUAL) return long_rows[slot];
     return {slot, row_pieces ? slot * Position(row_pieces) : LongRow<V>::NO_PIECES};
   }
@@ -48,7 +45,7 @@ template <class V> struct Lists {
   template <class Team, int THREADS>
   __device__ __forceinline__ void finish(Team& team, const Job& job, Position slot, BlockSpace<V, THREADS>& space,
                                          const Spill<V>& spill) const {
-    const LongRow<V> entry = long_row(job, slot);
+    const LongRow<V> entry = long_row(slot);
     const u64 first = entry.first_piece;
     const KeyOf<V>* summary = entry.first_piece == entry.NO_PIECES ? nullptr : summaries + first * PIECE_KEYS;
     select_by_team(team, Row<V>::load(job, entry.task), summary, runs + first * PIECE_RUNS, space, spill);
@@ -76,19 +73,16 @@ template <class V> struct Lists {
   }
 };
 
-// The warp's number, in a form that shows the compiler that the lanes agree, and so stay together.
-__device__ __forceinline__ int uniform_warp() { return __shfl_sync(ALL_LANES, warp_index(), 0); }
-
-// A warp to each row; the block then does those that its warps could not. Equal rows must fit a warp.
-template <class V, int STAGE, int K> __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) few_rows(const Job job) {
+// A warp to each row; the block then does those that its warps could not.
+template <class V, int K> __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) few_rows(const Job job) {
   constexpr int WARPS = WARP_KERNEL_THREADS / WARP;
   __shared__ union {
-    WarpSpace<V, STAGE> of_warp[WARPS];
+    WarpSpace<V> of_warp[WARPS];
     BlockSpace<V, WARP_KERNEL_THREADS> of_block;
   } space;
   const PositionOf<V> first = PositionOf<V>(blockIdx.x) * WARPS;
   const Row<V> row = Row<V>::load(job, first + uniform_warp());
-  const bool fits = fits_warp<STAGE>(row);
+  const bool fits = V::ROWS == EQUAL || suits_warp(row);
   if (fits && row.task < PositionOf<V>(job.tasks)) select_by_warp<K>(row, space.of_warp[uniform_warp()]);
   if (V::ROWS == EQUAL || !__syncthreads_or(!fits)) return;
 
@@ -96,12 +90,12 @@ template <class V, int STAGE, int K> __global__ void __launch_bounds__(WARP_KERN
 #pragma unroll 1
   for (int i = 0; i < WARPS; ++i) {
     const Row<V> other = Row<V>::load(job, first + i);
-    if (!fits_warp<STAGE>(other)) select_by_team(team, other, nullptr, nullptr, space.of_block, Spill<V>{});
+    if (!suits_warp(other)) select_by_team(team, other, nullptr, nullptr, space.of_block, Spill<V>{});
   }
 }
 
 // A thread looks at each row. It does a short one itself if K is the rows' width, or for a mask at least its k.
-template <class V, int STAGE, int K>
+template <class V, int K>
 __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job, const Lists<V> lists) {
   __shared__ u32 listed;
   __shared__ u64 list_start;
@@ -112,12 +106,16 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
   // Long padding is spread over more warps by way of the list.
   const bool is_short = wanted && row.length <= SHORT_ROW && (V::MASK || K > 0 || job.width <= 2 * WARP);
   const bool is_listed = V::ROWS != EQUAL && wanted && !is_short;
-  const bool is_middle = is_listed && fits_warp<STAGE>(row), is_long = is_listed && !is_middle;
+  const bool is_light = is_listed && row.length <= LEADERS_ROW && (V::MASK || row.k <= WARP_RESULTS);
 
-  const u32 middle_count = __syncthreads_count(is_middle);
+  const u32 light_rows = __syncthreads_count(is_light);
   u64 start = 0;
-  if (middle_count && threadIdx.x == 0) start = atomicAdd(&lists.counters->middle, u64(middle_count));
-  if (__any_sync(ALL_LANES, is_long)) lists.add_long_rows(row, is_long);
+  if (light_rows && threadIdx.x == 0) start = atomicAdd(&lists.counters->light, u64(light_rows));
+  if (__any_sync(ALL_LANES, is_listed && !is_light)) {
+    const bool is_heavy = is_listed && !is_light && suits_warp(row);
+    if (is_heavy) lists.middle[job.tasks - 1 - atomicAdd(&lists.counters->heavy, 1ull)] = row.task;
+    lists.add_long_rows(row, is_listed && !is_light && !is_heavy);
+  }
 
   const bool by_lane = K > 0 && is_short && row.k <= K;
   if constexpr (K > 0) {
@@ -138,51 +136,61 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
     }
   }
 
-  if (middle_count) {
+  if (light_rows) {
     if (threadIdx.x == 0) list_start = start;
-    const u32 slot = is_middle ? atomicAdd(&listed, 1u) : 0;
+    const u32 slot = is_light ? atomicAdd(&listed, 1u) : 0;
     __syncthreads();
-    if (is_middle) lists.middle[list_start + slot] = row.task;
+    if (is_light) lists.middle[list_start + slot] = row.task;
   }
 }
 
-// Pieces are alike, and are dealt out in turn. Middle rows differ, so each warp claims a few at a time.
-template <class V, int STAGE, int K>
+// Pieces are alike, and are dealt out in turn. Middle rows differ, so warps claim them as they go: a heavy one,
+// which waits for memory, or a batch of light ones, which computes. The two alternate, so as to overlap.
+template <class V, int K>
 __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) middle_rows(const Job job, const Lists<V> lists) {
   using Position = PositionOf<V>;
-  __shared__ WarpSpace<V, STAGE> spaces[WARP_KERNEL_THREADS / WARP];
+  __shared__ WarpSpace<V> spaces[WARP_KERNEL_THREADS / WARP];
   release_next_kernel();
   await_previous_kernel();
   const u32 warps = threads_in_grid() / WARP;
   const Position pieces = V::ROWS != EQUAL ? min(lists.counters->pieces, u64(lists.piece_room)) : lists.piece_room;
-  const Position middle = V::ROWS != EQUAL ? lists.counters->middle : 0;
 
 #pragma unroll 1
   for (Position piece = uniform_warp() * gridDim.x + blockIdx.x; piece < pieces; piece += warps) {
-    const LongRow<V> entry = lists.long_row(job, V::ROWS != EQUAL ? lists.piece_owners[piece] : piece / Position(lists.row_pieces));
+    const Position owner = V::ROWS != EQUAL ? lists.piece_owners[piece] : piece / Position(lists.row_pieces);
+    const LongRow<V> entry = lists.long_row(owner);
     if (entry.first_piece == entry.NO_PIECES) continue;
     const Row<V> row = Row<V>::load(job, entry.task);
     const Position begin = (piece - entry.first_piece) * PIECE, end = min(begin + PIECE, row.length + lead_of(row));
     if (begin < end) summarize(row, begin, end, lists.summaries + u64(entry.first_piece) * PIECE_KEYS);
   }
 
-  WarpSpace<V, STAGE>& space = spaces[uniform_warp()];
-  const u32 batch = min(middle / (4 * warps) + 1, Position(16));
+  if constexpr (V::ROWS != EQUAL) {
+    WarpSpace<V>& space = spaces[uniform_warp()];
+    const Position light = lists.counters->light, heavy = lists.counters->heavy;
+    const u32 batch = min(light / (4 * warps) + 1, Position(8));
+    const Position batches = ceil_div<Position>(light, batch), pairs = min(heavy, batches);
+    // A warp's first turn is its own number, and it asks for each next one ahead of time.
+    Position turn = uniform_warp() * gridDim.x + blockIdx.x;
 #pragma unroll 1
-  while (middle) {
-    u64 first = lane_index() == 0 ? atomicAdd(&lists.counters->claimed, u64(batch)) : 0;
-    first = __shfl_sync(ALL_LANES, first, 0);
-    if (first >= middle) break;
-    const u32 count = min(Position(batch), middle - Position(first));
-    const Row<V> mine = Row<V>::load(job, lists.middle[first + lane_index() % count]);
-    mine.prefetch(lane_index() / count * (128 / sizeof(typename V::Score)));
+    while (turn < heavy + batches) {
+      const Position next = lane_index() == 0 ? atomicAdd(&lists.counters->turns, 1ull) + warps : 0;
+      const bool is_heavy = turn < 2 * pairs ? turn % 2 == 0 : heavy > pairs;
+      const Position number = turn < 2 * pairs ? turn / 2 : turn - pairs;
+      const Position first = is_heavy ? job.tasks - 1 - number : number * batch;
+      const u32 count = is_heavy ? 1 : min(Position(batch), light - first);
+      const Row<V> mine = Row<V>::load(job, lists.middle[first + min(lane_index() % 8u, count - 1)]);
+      mine.prefetch(lane_index() / 8 * (128 / sizeof(typename V::Score)));
 #pragma unroll 1
-    for (u32 i = 0; i < count; ++i) select_by_warp<K>(mine.of_lane(i), space);
+      for (u32 i = 0; i < count; ++i) select_by_warp<K>(mine.of_lane(i), space);
+      turn = __shfl_sync(ALL_LANES, next, 0);
+    }
   }
 }
 
 template <class V, int THREADS>
-__global__ void __launch_bounds__(THREADS, 1024 / THREADS) long_rows(const Job job, const Lists<V> lists, const Spill<V> spill) {
+__global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+long_rows(const Job job, const Lists<V> lists, const Spill<V> spill) {
   __shared__ BlockSpace<V, THREADS> space;
   await_previous_kernel();
   LocalTeam<V, THREADS> team = {space.histogram};
