@@ -38,6 +38,7 @@ class Table:
 
     @classmethod
     def create(cls, place: Place, schema: Schema, capacity: int, fixed: bool = False) -> Table:
+        place.native(schema.key), place.native(schema.value)  # Raises if the library lacks one of them.
         geometry = for_writing(schema, capacity, fixed)
         table = cls(place, geometry, [place.empty((geometry.offsets.end // INT32.size,), INT32)])
         table.clear()
