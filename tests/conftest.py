@@ -46,7 +46,9 @@ def pytest_generate_tests(metafunc):
     config = metafunc.config
     chosen = ["emulated"] if config.getoption("emulate") else config.getoption("backends").split(",")
     if "offline_gpu" in metafunc.fixturenames:
-        metafunc.parametrize("offline_gpu", [f"sm_{arch}" for arch in config.getoption("archs").split(",")], True)
+        metafunc.parametrize(
+            "offline_gpu", [f"sm_{arch}" for arch in config.getoption("archs").split(",")], indirect=True
+        )
     for fixture, names in FIXTURES.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [name for name in names if name in chosen], indirect=True)
