@@ -16,6 +16,7 @@ import torch
 
 import keysift as ks
 from benchmarks.harness import OURS, Case, Result, event_time, peer, wall_time
+from keysift.runtime import cache
 
 STEPS = 10_000
 STEPS_IN_GRAPH = 100
@@ -88,9 +89,23 @@ def our_step_time(pattern, held, batch):
 
 
 @functools.cache
+def load_jax():
+    """JAX, set to leave the GPU's memory to others and to keep what it compiles; or `None`."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if jax := peer("jax"):
+        jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return jax
+
+
+def to_jax(tensor):
+    return load_jax().numpy.asarray(tensor.cpu().numpy())
+
+
+@functools.cache
 def bgpq_loop():
     """xtructure's value class, and `PEER_STEPS` steps in one compiled loop that reuses the heap's memory."""
-    jax, xtructure = peer("jax"), peer("xtructure")
+    jax, xtructure = load_jax(), peer("xtructure")
 
     @xtructure.xtructure_dataclass
     class Value:
@@ -107,17 +122,14 @@ def bgpq_loop():
     return Value, run
 
 
+@functools.cache
 def bgpq_step_time(pattern, held, batch):
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if not (jax := peer("jax")) or not (xtructure := peer("xtructure")):
+    if not (jax := load_jax()) or not (xtructure := peer("xtructure")):
         return None
     value_class, run = bgpq_loop()
-    nodes, loops = held // batch, 4
+    nodes, loops = held // batch, 3
     first, pushed = make_keys(pattern, nodes * batch, batch, loops * PEER_STEPS, "cuda")
     expected = list(expected_pops(first, pushed))
-
-    def to_jax(tensor):
-        return jax.numpy.asarray(tensor.cpu().numpy())
 
     # Sorted keys are a heap, which saves thousands of inserts.
     heap = xtructure.BGPQ.build((nodes + 2) * batch, batch, value_class, jax.numpy.float32)
