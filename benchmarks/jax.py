@@ -123,7 +123,9 @@ def hash_step_time(insert, contains, table, held, batch):
 def indexer_step_time(capacity, held, batch):
     """Like xtructure's table, an indexer gives each key a number."""
     table = ks.jax.Indexer(capacity, key_dtype="int32")
-    return hash_step_time(lambda ix, keys: ix.insert(keys)[0], lambda ix, keys: ix.lookup(keys) >= 0, table, held, batch)
+    return hash_step_time(
+        lambda ix, keys: ix.insert(keys)[0], lambda ix, keys: ix.lookup(keys) >= 0, table, held, batch
+    )
 
 
 @functools.cache

@@ -5,11 +5,8 @@ graph and replayed. States and costs are int64.
 """
 
 import math
-import re
 import sys
 import time
-import unicodedata
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -122,28 +119,3 @@ def pick_device(name: str | None) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda: PyTorch finds no GPU")
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines of a text file that are neither blank nor comments, with their numbers."""
-    raw = path.read_bytes()
-    wide = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    lines = enumerate((line.strip() for line in unicodedata.normalize("NFKC", text).splitlines()), start=1)
-    return [(number, line) for number, line in lines if split_fields(line) and not re.match(r"#\s|```", line)]
-
-
-def split_fields(line: str) -> list[str]:
-    """Split at blanks, semicolons or bars; at commas too, unless they are decimal commas."""
-    separators = r"[\s;|\"]+" if re.search(r"\d[\t;]", line) else r"[\s;|\",]+"
-    return [field for field in re.split(separators, line) if field]
-
-
-def as_number(field: str) -> float | None:
-    """The value of a field that is a number of 0 or more, with a decimal point or comma."""
-    return float(field.replace(",", ".")) if re.fullmatch(r"\d+([.,]\d*)?([eE][-+]?\d\d?)?", field) else None
-
-
-def as_whole_numbers(fields: list[str]) -> list[int]:
-    """The values of those fields that are whole numbers."""
-    return [int(number) for number in map(as_number, fields) if number is not None and number.is_integer()]

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from batched_astar import BatchedAStar, as_whole_numbers, pick_device, read_lines, split_fields
+from batched_astar import BatchedAStar, pick_device
+from text_fields import as_whole_numbers, read_lines, split_fields
 
 # A board is one int64, with the tile of square s in bits 4s to 4s + 3.
 NIBBLE_ONES = 0x1111111111111111

@@ -1,5 +1,6 @@
-"""The two A* examples, against Dijkstra's algorithm and breadth-first search."""
+"""The A* examples, against Dijkstra's algorithm and breadth-first search."""
 
+import functools
 import heapq
 import importlib
 import math
@@ -13,15 +14,16 @@ ONE_MOVE = "1 0 2 3 4 5 6 7 8 9 10 11 12 13 14 15"
 
 
 @pytest.fixture
-def run(torch_backend, monkeypatch, capsys, tmp_path):
+def run_on(monkeypatch, capsys, tmp_path):
     """Runs an example on files with the given contents, and returns its exit status and what it printed."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
 
-    def call(example, contents, *options):
+    def call(backend, example, contents, *options):
         paths = [tmp_path / f"file{i}" for i in range(len(contents))]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        monkeypatch.setattr(sys, "argv", [example, *map(str, paths), "--device", torch_backend.device, *options])
+        device = "cuda" if backend.on_gpu else "cpu"
+        monkeypatch.setattr(sys, "argv", [example, *map(str, paths), "--device", device, *options])
         try:
             status = importlib.import_module(example).main()
         except SystemExit as stop:
@@ -29,6 +31,18 @@ def run(torch_backend, monkeypatch, capsys, tmp_path):
         return status, "".join(capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def run(run_on, torch_backend):
+    return functools.partial(run_on, torch_backend)
+
+
+@pytest.fixture
+def run_grid(run_on, backend):
+    if backend.library == "numpy":
+        pytest.skip("the examples use PyTorch or JAX")
+    return functools.partial(run_on, backend, {"torch": "astar_grid", "jax": "astar_jax"}[backend.library])
 
 
 def dijkstra(is_open, start):
@@ -45,20 +59,20 @@ def dijkstra(is_open, start):
 
 
 @pytest.mark.parametrize("batch", ["3", "64"])
-def test_grid_lengths(run, rng, batch):
+def test_grid_lengths(run_grid, rng, batch):
     is_open = rng.random((17, 23)) > 0.25
     is_open[7:10, 10:13] = True
     rows = "\n".join("".join(".@"[not cell] for cell in row) for row in is_open)
     goals = list(dijkstra(is_open, (11, 8)).items())[::30]
     problems = "".join(f"0\tm.map\t23\t17\t11\t8\t{x}\t{y}\t{length:.8f}\n" for (x, y), length in goals)
     files = f"type octile\nheight 17\nwidth 23\nmap\n{rows}\n", f"version 1\n{problems}"
-    status, printed = run("astar_grid", files, "--batch", batch)
+    status, printed = run_grid(files, "--batch", batch)
     assert len(goals) > 5 and f"{len(goals)} of {len(goals)} lengths match" in printed
     assert status == 0
 
 
-def test_grid_reports_a_wrong_length_and_cuts_no_corner(run):
-    status, printed = run("astar_grid", [ROOM, "0 m 4 3 0 0 2 2 3.5\n0 m 4 3 2 2 3 1 1.41421\n"])
+def test_grid_reports_a_wrong_length_and_cuts_no_corner(run_grid):
+    status, printed = run_grid([ROOM, "0 m 4 3 0 0 2 2 3.5\n0 m 4 3 2 2 3 1 1.41421\n"])
     assert "length 4.0000, not 3.5" in printed and "no path" in printed
     assert status == 1
 
