@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 
+import numpy as np
 import pytest
 
 import keysift as ks
@@ -39,7 +40,7 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
-    for test in doctest.DocTestFinder().find(importlib.import_module(module), extraglobs={"ks": ks}):
+    for test in doctest.DocTestFinder().find(importlib.import_module(module), extraglobs={"ks": ks, "np": np}):
         assert_examples_hold(test)
 
 
