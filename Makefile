@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/ready)
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-emulated benchmarks
+.PHONY: demo test test-emulated test-hard test-sanitizer benchmarks
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/ngram.py
@@ -16,6 +16,12 @@ test: $(ENVIRONMENT)
 
 test-emulated: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -q -n auto --emulate -k emulated
+
+test-hard: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -q -rs -m hard --backends=cuda tests/hard
+
+test-sanitizer: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -q -rs -n 3 -m sanitizer tests/hard
 
 benchmarks: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks

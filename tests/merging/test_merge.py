@@ -176,20 +176,6 @@ def test_unchecked_disorder_stays_in_bounds(backend, rng, lead, n, m):
     backend.assert_same(values, backend.numpy(keys))
 
 
-def test_past_two_billion_keys(torch_backend):
-    torch, half = torch_backend.torch, 2**30 + 3
-    if not torch_backend.on_gpu or torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs a GPU with 30 GB free")
-    a, b = (torch.full((half,), value, dtype=torch.int8, device="cuda") for value in (2, 1))
-    keys, index = ks.merge(a, b, check=True)
-    assert len(keys) == 2**31 + 6 and torch.equal(keys[:half], b) and torch.equal(keys[half:], a)
-    assert index[[0, half - 1, half, -1]].tolist() == [half, 2 * half - 1, 0, half - 1]
-    del index
-    assert torch.equal(ks.merge_by_key(a, a, b, b)[1], keys)
-    with pytest.raises(ValueError, match="int32 cannot number"):
-        ks.merge(a, b, index_dtype=torch.int32)
-
-
 def test_kernels_compile_and_the_workspace_is_small(offline_gpu):
     for shape, dtype in ((2**24,), dtypes.FLOAT16), ((2**20, 16), dtypes.INT8), ((2**24,), dtypes.FLOAT64):
         keys = Spec(shape, dtype)

@@ -1,0 +1,58 @@
+"""Calls in which many threads meet on few words give the same bits 1,000 times."""
+
+import pytest
+
+import keysift as ks
+
+pytestmark = pytest.mark.hard
+N = 100_000
+
+
+def assert_repeatable(torch, run):
+    expected, differences = run(), torch.zeros((), dtype=torch.int64)
+    for _ in range(1000):
+        for result, first in zip(run(), expected, strict=True):
+            differences += (result != first).sum()
+    assert differences == 0
+
+
+def hot_keys(torch):
+    return (torch.rand(N) ** -4).clamp(max=1e12).long()
+
+
+@pytest.mark.parametrize("capacity", [N, 3000], ids=["ample", "overflowing"])
+def test_hash_map(torch, capacity):
+    keys, values = hot_keys(torch), torch.randint(50, (N,), dtype=torch.int32)
+
+    def run():
+        table = ks.HashMap(capacity, grow=False)  # Each new table hashes with a new seed.
+        table.insert(keys, values)
+        last = table.get(keys)
+        table.erase(keys[::97])
+        won = table.insert(keys + 1, values, reduce="min", return_won=True)
+        table.insert(keys, values, reduce="sum")
+        return last, won, table.get(keys), table.size
+
+    assert_repeatable(torch, run)
+
+
+@pytest.mark.parametrize("capacity", [N, 3000], ids=["ample", "overflowing"])
+def test_indexer(torch, capacity):
+    keys = hot_keys(torch)
+    assert_repeatable(torch, lambda: ks.Indexer(capacity, grow=False).insert(keys, return_new=True))
+
+
+@pytest.mark.parametrize("capacity", [N, 9000], ids=["ample", "overflowing"])
+def test_queue(torch, capacity):
+    keys, values = torch.randint(5, (N,)).float(), torch.arange(N)
+    queue = ks.PriorityQueue(capacity, grow=False)
+
+    def run():
+        queue.clear()
+        popped = []
+        for batch in zip(keys.chunk(4), values.chunk(4), strict=True):
+            queue.push(*batch)
+            popped.append(queue.pop(5000).values)
+        return torch.cat(popped), queue.pop(N).values
+
+    assert_repeatable(torch, run)

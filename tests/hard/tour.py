@@ -1,0 +1,125 @@
+"""A short run through every CUDA kernel, unchecked bad input included: `python -m tests.hard.tour [FAMILY...]`.
+
+It is there for `compute-sanitizer` to watch. The other tests check the results.
+"""
+
+import re
+import sys
+
+import numpy as np
+
+import keysift as ks
+from keysift.runtime import nvrtc
+from tests.backends import TorchBackend, random_values
+
+
+def hashing(array, rng):
+    keys, mask = array(rng.zipf(1.3, 3000) - 2), array(rng.random(3000) < 0.9)
+    values, voxels = array(rng.random(3000), "f4"), array(rng.integers(0, 9, (3000, 3)), "i4")
+    for table in ks.HashMap(), ks.HashMap(200, grow=False):
+        table.insert(keys[:50], values[:50])
+        table.insert(keys, values, mask=mask, return_won=True)
+        table.insert(keys, values, reduce="sum")
+        table.erase(keys[::3])
+        table.find(keys)
+        table.freeze()
+        table.get(keys)
+        table.items()
+    large = ks.HashMap(50_000)
+    for batch in rng.integers(0, 2**40, 30_000), rng.zipf(1.1, 30_000):
+        large.insert(array(batch), array(batch % 99, "i4"))
+    vectors = ks.HashMap(key_shape=(3,))
+    vectors.insert(voxels, voxels, reduce="min")
+    vectors.erase(voxels[::2])
+    indexer = ks.Indexer()
+    indexer.insert(keys, return_new=True)
+    indexer.decode(keys)
+    ks.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+
+
+def merging(array, rng):
+    for shape in (70_001,), (40, 301):
+        unsorted = random_values(rng, shape, "f4")
+        for keys in map(array, (np.sort(unsorted), unsorted)):
+            ks.merge(keys[1:], keys[:-1], check=False)
+    keys = array(np.sort(rng.random(9001)), "f4")
+    ks.merge(keys[1:], keys, return_index=False, check=True)
+    leaves = [array(random_values(rng, (9001, width), "u1")) for width in (1, 6, 4, 8, 80)]
+    for side in keys, array(rng.random(9001), "f4"):
+        ks.merge_by_key(side, leaves, side, leaves, check=False)
+
+
+def queueing(array, rng):
+    for queue in ks.PriorityQueue(), ks.PriorityQueue(5000, grow=False):
+        for n in 7, 3000, 40_000, 500:
+            keys = array(random_values(rng, n, "f4", distinct=900))
+            queue.push(keys, array(rng.integers(0, 99, (n, 3)), "i2"), mask=array(rng.random(n) < 0.9))
+            queue.peek(5)
+            queue.pop(n // 2, limit=1.0)
+        queue.pop(50_000)
+
+
+def selection(array, rng):
+    lengths = rng.permutation([0, 1, 40, 700, 5000, 90_000, *rng.poisson(12, 300)])
+    row_ptr = np.append(0, lengths.cumsum())
+    scores = array(random_values(rng, row_ptr[-1], "f4", distinct=5000))
+    for pointers in map(array, (row_ptr, rng.integers(-1000, 2 * row_ptr[-1], 12))):
+        for k in 4, 6000:
+            ks.segment_topk(pointers if k == 4 else pointers[:12], scores, k, check=False)
+        ks.segment_topk(pointers[:9], scores[:3000], 4, check=False)
+        ks.segment_topk_mask(pointers, scores, 4, check=False)
+    ks.segment_topk(array([0, row_ptr[-1]]), scores, 6000)
+    ks.group_topk(array(rng.integers(-5, 400, 9000)), scores[:9000], 4, 300, check=False)
+
+
+def sampling(array, rng):
+    for rows, vocab in (1, 50_001), (9, 5001):
+        logits = rng.normal(size=(rows, vocab)) * 3
+        for values in logits, logits.round(), random_values(rng, (rows, vocab), "f4"):
+            values = array(values, "f4")
+            top_k = array(rng.choice([-1, 1, 50, 4000, 2**40], rows))
+            top_p = array(rng.choice([np.nan, 0, 0.9, 0.999, 1], rows), "f4")
+            ks.sample(values, top_k, top_p, seed=1)
+            ks.sample_logits(values, top_k, top_p, seed=1, logprobs="filtered")
+            ks.filter_logits(values, 50, 0.95)
+
+
+FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling)}
+
+
+def visit(families, backend, gpu, patch=setattr):
+    """Runs some families' tours, and fails if one of their kernels is never launched."""
+    launched, load = set(), gpu.load
+
+    class Watched:
+        def __init__(self, kernel, name):
+            self.kernel, self.name, self.resident_blocks = kernel, name.split("<")[0], kernel.resident_blocks
+
+        def configure(self, grid, *arguments, **keywords):
+            launch = self.kernel.configure(grid, *arguments, **keywords)
+            return lambda *words: (launch(*words), np.prod(grid) and launched.add(self.name))
+
+    patch(gpu, "load", lambda path, *names: tuple(map(Watched, load(path, *names), names)))
+    for family in families:
+        FAMILIES[family](backend.array, np.random.default_rng(0))
+        folders = [family, "sorting"] if family == "selection" else [family]
+        text = "".join(path.read_text() for folder in folders for path in (nvrtc.PACKAGE / folder).glob("*.cuh"))
+        text = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", text)
+        missed = set(re.findall(r"__global__\s+void\s+(\w+)", text)) - launched
+        assert not missed, f"the tour of {family} never launches {sorted(missed)}"
+
+
+def main():
+    from keysift.runtime.driver import get_gpu
+
+    backend, gpu = TorchBackend("cuda"), get_gpu(0)
+    # On a small GPU, planners take their paths for large inputs on ones that a sanitizer can afford.
+    gpu.multiprocessors, gpu.l2_bytes = 2, 1 << 20
+    for family in sys.argv[1:] or FAMILIES:
+        visit([family], backend, gpu)
+        backend.torch.cuda.synchronize()
+        print(f"visited {family}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
