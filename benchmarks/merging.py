@@ -96,14 +96,6 @@ def by_key(n, leaves):
     )
 
 
-def eager(n):
-    a, b = sorted_keys((n,)), sorted_keys((n,))
-    assert all(map(torch.equal, ks.merge(a, b), cat_and_sort(a, b)))
-    calls = {OURS: lambda: ks.merge(a, b), "torch cat + sort": lambda: cat_and_sort(a, b), LIMIT: lambda: a + a}
-    times = {name: harness.wall_time(call, repeats=200, budget=0.1) for name, call in calls.items()}
-    return Result(times, "wall", {LIMIT: "x + x"})
-
-
 def against_numpy(n):
     a, b = np.sort(np.random.default_rng(0).standard_normal((2, n), np.float32))
 
@@ -133,5 +125,4 @@ def cases():
     three_leaves = [(torch.uint8, (16,)), (torch.float32, ()), (torch.int16, (3,))]
     yield Case("merge_by_key 2 × 2^22, uint8 [16], float32 and int16 [3]", lambda: by_key(2**22, three_leaves))
     yield Case("merge_by_key 2 × 2^13, float32 [4096]", lambda: by_key(2**13, [(torch.float32, (4096,))]))
-    yield Case("merge 2 × 500 float32, eager", lambda: eager(500))
     yield Case("merge 2 × 4M float32, int64 index", lambda: against_numpy(4_000_000), "cpu")

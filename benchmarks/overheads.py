@@ -1,0 +1,171 @@
+"""What a user waits for besides kernels: small eager calls, imports, first calls, and saving."""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import keysift as ks
+from benchmarks import harness
+from benchmarks.harness import LIMIT, OURS, Case, Result
+from keysift.runtime import pool
+
+FIRST_CALLS = {
+    "HashMap.insert": "ks.HashMap().insert(keys, scores)",
+    "Indexer.insert": "ks.Indexer().insert(keys)",
+    "merge": "ks.merge(scores, scores)",
+    "merge_by_key": "ks.merge_by_key(scores, keys, scores, keys)",
+    "PriorityQueue.push": "ks.PriorityQueue().push(scores, keys)",
+    "segment_topk": "ks.segment_topk(row_ptr, scores, 4)",
+    "group_topk": "ks.group_topk(keys, scores, 4, len(keys))",
+    "sample": "ks.sample(scores, 50, 0.9, seed=0)",
+}
+FIRST_CALL = """
+import time
+{setup}
+keys = arange(100_000)
+scores, row_ptr = as_floats(keys), arange(1001) * 100
+wait()
+start = time.perf_counter()
+import keysift as ks
+{call}
+wait()
+print(time.perf_counter() - start)
+"""
+SETUPS = {
+    "cpu": "from numpy import arange, float32 as as_floats; wait = lambda: None",
+    "cuda": "import torch; arange = lambda n: torch.arange(n, device='cuda')\n"
+    "as_floats, wait = torch.Tensor.float, torch.cuda.synchronize",
+}
+
+
+def seconds_in_new_process(code, **environment):
+    """What the code prints."""
+    path = os.pathsep.join([str(Path(ks.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return float(done.stdout)
+
+
+def import_time():
+    code = "import time, numpy; start = time.perf_counter(); import keysift; print(time.perf_counter() - start)"
+    return Result({OURS: 1e6 * statistics.median(seconds_in_new_process(code) for _ in range(3))}, "wall")
+
+
+@functools.cache
+def first_call_times(device):
+    """Seconds from `import keysift` to a result, with an empty cache and then a warm one. Each has its own process."""
+
+    def twice(call):
+        code = FIRST_CALL.format(setup=SETUPS[device], call=call)
+        with tempfile.TemporaryDirectory() as folder:
+            return [seconds_in_new_process(code, KEYSIFT_CACHE_DIR=folder) for _ in range(2)]
+
+    with ThreadPoolExecutor(max(1, pool.threads() // 2)) as executor:
+        return dict(zip(FIRST_CALLS, executor.map(twice, FIRST_CALLS.values()), strict=True))
+
+
+def first_call(device, warm):
+    times = {name: round(pair[warm], 2) for name, pair in first_call_times(device).items()}
+    return Result({OURS: 1e6 * max(times.values())}, "wall", {"seconds for each": times})
+
+
+def eager(device, name):
+    keys, scores = torch.arange(1000, device=device), torch.rand(1000, device=device)
+    table, indexer = ks.HashMap(), ks.Indexer()
+    table.insert(keys, scores)
+    indexer.insert(keys)
+    (a, b), row_ptr = scores.view(2, -1).sort().values, torch.arange(0, 1001, 10, device=device)
+    call, expected = {
+        "get": (lambda: table.get(keys), scores),
+        "lookup": (lambda: indexer.lookup(keys), keys),
+        "merge": (lambda: ks.merge(a, b)[0], scores.sort().values),
+        "segment_topk": (lambda: ks.segment_topk(row_ptr, scores, 4)[0], scores.view(-1, 10).topk(4).values),
+    }[name]
+    assert torch.equal(call(), expected)
+    timed = functools.partial(harness.wall_time, repeats=200, budget=0.05)
+    return Result({OURS: timed(call), LIMIT: timed(lambda: scores + scores)}, "wall", {LIMIT: "x + x"})
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def time_and_memory(call, device):
+    """A call's result, its wall time, and the most bytes that it added on the host and on the GPU together."""
+    on_gpu = device == "cuda"
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    held, samples = torch.cuda.memory_allocated() if on_gpu else 0, [resident_bytes()]
+
+    def timed():
+        start = time.perf_counter()
+        result = call()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return result, 1e6 * (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(1) as executor:
+        running = executor.submit(timed)
+        while not running.done():
+            samples.append(resident_bytes())
+            time.sleep(0.001)
+    added = max(samples) - samples[0] + (torch.cuda.max_memory_allocated() - held if on_gpu else 0)
+    return *running.result(), added
+
+
+def filled(name, keys, values):
+    container = getattr(ks, name)()
+    if name == "PriorityQueue":
+        container.push(values, keys)
+    else:
+        container.insert(*((keys, values) if name == "HashMap" else (keys,)))
+    return container
+
+
+def contents_of(container):
+    if isinstance(container, ks.PriorityQueue):
+        return container.peek(len(container))[:2]
+    return container.items() if isinstance(container, ks.HashMap) else (container.keys(),)
+
+
+def save_and_load(device, name, n=10**7):
+    """Extra memory is sampled each millisecond, so it needs Linux; it leaves out the loaded container itself."""
+    keys, values = torch.randint(2**62, (n,), device=device), torch.rand(n, device=device)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "saved.safetensors")
+        ks.save(filled(name, keys[:100_000], values[:100_000]), path)  # To compile the kernels.
+        ks.load(path, device=device)
+        container = filled(name, keys, values)
+        _, saving, saving_bytes = time_and_memory(lambda: ks.save(container, path), device)
+        loaded, loading, loading_bytes = time_and_memory(lambda: ks.load(path, device=device), device)
+        size = path.stat().st_size
+    assert len(loaded) == n and all(map(torch.equal, contents_of(loaded), contents_of(container)))
+    notes = {
+        "seconds to save, to load": [round(saving / 1e6, 2), round(loading / 1e6, 2)],
+        "extra memory over the file's size": [
+            round(x / size, 1) for x in (saving_bytes, loading_bytes - loaded.nbytes)
+        ],
+    }
+    return Result({OURS: max(saving, loading)}, "wall", notes)
+
+
+def cases():
+    bind = functools.partial
+    yield Case("import keysift, after numpy", import_time, "cpu")
+    for device in "cuda", "cpu":
+        for name in "get", "lookup", "merge", "segment_topk":
+            yield Case(f"eager {name} of 1,000", bind(eager, device, name), device)
+        yield Case("first call, empty cache: the slowest", bind(first_call, device, False), device)
+        yield Case("first call, warm cache: the slowest", bind(first_call, device, True), device)
+        for name in "HashMap", "Indexer", "PriorityQueue":
+            yield Case(f"save or load 1e7 entries: {name}", bind(save_and_load, device, name), device)
