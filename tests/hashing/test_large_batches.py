@@ -19,10 +19,12 @@ def draw_keys(rng, kind, n):
         return rng.permutation(n) << 20
     if kind == "few repeats":
         return rng.integers(0, 20 * n, n)
+    if kind == "runs":
+        return np.sort(rng.zipf(1.5, n) % 3000)
     return rng.zipf(1.2, n) % (1 << 40)
 
 
-KINDS = ["distinct", "few repeats", "zipf"]
+KINDS = ["distinct", "few repeats", "zipf", "runs"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -148,6 +148,12 @@ class KeyedContainer(Container):
             return (place := self._idle_place()).full((), 0, place.index_dtype)
         return self._table.size()
 
+    @reads
+    def __len__(self) -> int:
+        """The number of entries. Waits for the GPU."""
+        self._bound = self._table.count() if self._table else 0
+        return self._bound
+
     @property
     @reads
     def overflowed(self) -> Array:
@@ -178,10 +184,12 @@ class KeyedContainer(Container):
         """
         n = as_count(n, "n")
         self._begin_write()
+        self._refuse_moving("reserve")
         table = self._table
+        if self._grow:
+            self._bound = len(self)  # So that writes within `n` do not wait.
         if table is not None and n > (table.geometry.capacity if self._grow else self._capacity):
-            self._refuse_moving("reserve")
-            self._table = table.rebuilt(for_writing(table.schema, n, not self._grow))
+            self._table = table.rebuilt(for_writing(table.schema, max(n, self._bound), not self._grow))
         self._capacity = max(self._capacity, n)
 
     @writes
