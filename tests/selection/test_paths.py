@@ -105,9 +105,9 @@ def test_rows_for_the_whole_gpu(backend, rng, pattern):
         ((cuda.FEW_TASKS + 1, 3), 2),
         ((7,), 9),
         ((2, 3, 40), 5),
-        ((5, 528), 128),
-        ((5, 528), 129),
-        ((5, 529), 64),
+        ((5, 4096), 128),
+        ((5, 4096), 129),
+        ((5, 513), 8),
         ((5, 4096), 4),
         ((5, 4097), 4),
         ((3, 8192), 64),
@@ -124,6 +124,17 @@ def test_equal_rows(backend, rng, shape, k):
 def test_many_long_equal_rows(gpu_backend, rng):
     rows = 64 if gpu_backend.emulated else 2500
     oracle.check_dense(gpu_backend, rng.integers(-9999, 9999, (rows, 4200)).astype(np.float32), 4)
+
+
+@pytest.mark.parametrize("k", [4, 31, 32])
+def test_long_rows_by_single_warps(gpu_backend, rng, monkeypatch, k):
+    """As in a far larger job. Plans are cached, so no other test may use these shapes."""
+    monkeypatch.setattr(cuda, "SHARES_PER_MULTIPROCESSOR", 1)
+    row_ptr = oracle.row_ptr_of([4097, 8190, 16_384, 16_385, 9000], start=1)
+    scores = PATTERNS["normal"](rng, row_ptr[-1])
+    padded = np.pad(scores, (0, 20_000 if gpu_backend.emulated else 4_000_000))
+    result = ks.segment_topk(gpu_backend.array(row_ptr), gpu_backend.array(padded), k)
+    oracle.assert_topk(gpu_backend, result, oracle.expected_topk(oracle.segments(row_ptr), scores, k))
 
 
 def test_long_runs(backend, rng):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keysift.runtime.dtypes import NUMBERS, DType
-from keysift.runtime.gpu import Gpu, Kernel
+from keysift.runtime.gpu import Gpu, Kernel, Launch
 from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 from keysift.selection.operations import Options
 from keysift.sorting.cuda import plan_sort
@@ -18,10 +18,12 @@ _WARP_RESULTS = 128
 _LONGEST_RUN_SHIFT = 10
 _WARP_KERNEL_THREADS, _SHORT_KERNEL_THREADS, _GRID_THREADS = 128, 128, 1024
 _GRID_OVERHEAD = 16384
-_COUNTER_BYTES = 56
+_COUNTER_BYTES, _LIST_FIELDS = 56, 9
 
 # Up to here, more launches would cost more than balancing the work could save.
 FEW_TASKS, FEW_EDGES = 32768, 65536
+# One warp may take a row longer than a piece if it is no more than such a share of the job.
+SHARES_PER_MULTIPROCESSOR = 64
 # Positions take 64 bits from here on.
 WIDE = 2**31
 
@@ -73,10 +75,8 @@ def plan_selection(gpu: Gpu, options: Options, shape: Shape) -> Plan:
     mask_bytes = shape.edges * shape.heads if planner.mask else 0
     run = planner.plan() if (shape.width or planner.k) and shape.tasks else lambda *arguments: None
     codes = [NUMBERS.index(dtype) if dtype else 0 for dtype in (shape.row_ptr, shape.row_k)]
-    # A warp may take a longer row than a piece while that is a small part of its share.
-    length = (
-        min(shape.edges * shape.heads // (64 * gpu.multiprocessors), 4 * _PIECE) if shape.row_ptr else shape.longest
-    )
+    share = shape.edges * shape.heads // (SHARES_PER_MULTIPROCESSOR * gpu.multiprocessors)
+    length = min(share, 4 * _PIECE) if shape.row_ptr else shape.longest
     constants = shape.tasks, shape.edges, shape.heads, length, planner.k, shape.width, *codes
 
     def launch(
@@ -90,7 +90,7 @@ def plan_selection(gpu: Gpu, options: Options, shape: Shape) -> Plan:
 
 
 _Run = Callable[[int, int, tuple[int, ...]], None]
-"""`run(stream, workspace, job)`"""
+"""`run(stream, workspace, job)`, with the fields of a `Job`."""
 
 
 class _Planner:
@@ -111,6 +111,9 @@ class _Planner:
     def load(self, name: str, *parameters: int) -> Kernel:
         return self.gpu.load("selection/topk.cuh", f"{name}<{', '.join(map(str, (self.variant, *parameters)))}>")[0]
 
+    def reserve(self, *sizes: int) -> list[int]:
+        return [self.layout.add(size) for size in sizes]
+
     def block_can_finish(self, threads: int) -> bool:
         return self.mask or self.k <= threads * (5 if self.candidate_bytes == 8 else 2)
 
@@ -129,7 +132,7 @@ class _Planner:
             return self.few_rows() if few and self.block_can_finish(_WARP_KERNEL_THREADS) else self.all_rows()
         if shape.longest <= _SHORT_ROW and shape.width <= 64 and shape.tasks > FEW_TASKS:
             short_rows = self.short_rows()
-            return lambda stream, workspace, job: short_rows(stream, *job, *[0] * 9)
+            return lambda stream, workspace, job: short_rows(stream, *job, *[0] * _LIST_FIELDS)
         # A warp to each long row is best only if that fills the GPU.
         fills = shape.tasks >= 16 * self.gpu.multiprocessors
         fits = shape.longest <= _PIECE or (fills and 0 < self.summary()[0] <= _PIECE_KEYS + 4)
@@ -140,76 +143,82 @@ class _Planner:
         few_rows = self.load("few_rows", self.warp_leaders).configure(grid, _WARP_KERNEL_THREADS)
         return lambda stream, workspace, job: few_rows(stream, *job)
 
-    def short_rows(self) -> Callable[..., None]:
+    def short_rows(self) -> Launch:
         grid = ceil_div(self.shape.tasks, _SHORT_KERNEL_THREADS)
         return self.load("short_rows", self.lane_leaders).configure(grid, _SHORT_KERNEL_THREADS)
 
-    def resident(self, kernel: Kernel, threads: int, blocks: int, overlap: bool) -> Callable[..., None]:
+    def resident(self, kernel: Kernel, threads: int, blocks: int, overlap: bool) -> Launch:
         """A launch of the blocks that the GPU holds at once, if there may be work for so many."""
         return kernel.configure(min(blocks, kernel.resident_blocks(threads)), threads, overlap=overlap)
 
     def all_rows(self) -> _Run:
-        gpu, shape, layout = self.gpu, self.shape, self.layout
-        ragged, position = shape.row_ptr is not None, shape.position_bytes
+        gpu, shape = self.gpu, self.shape
+        ragged = shape.row_ptr is not None
         runs, shortlist = self.summary()
+        has_grid = runs + shortlist > _GRID_OVERHEAD * (shape.heads if ragged else shape.tasks)
         if ragged:
-            row_pieces = 0
-            pieces = 2 * (shape.edges // _PIECE) * shape.heads + 2 if shape.edges > _PIECE else 0
-            has_grid = runs + shortlist > _GRID_OVERHEAD * shape.heads
+            listed, row_pieces = shape.tasks, 0
+            pieces = 2 * ceil_div(shape.edges, _PIECE) * shape.heads if shape.edges > _PIECE else 0
         else:
-            row_pieces = ceil_div(shape.longest + 7, _PIECE) if runs and shape.longest > _PIECE else 0
+            listed, row_pieces = 0, ceil_div(shape.longest + 7, _PIECE) if runs and shape.longest > _PIECE else 0
             pieces = row_pieces * shape.tasks
-            has_grid = runs + shortlist > _GRID_OVERHEAD * shape.tasks
-
-        listed = shape.tasks if ragged else 0
-        sizes = (
-            _COUNTER_BYTES, listed * position, listed * 2 * position, pieces * position * ragged,
-            pieces * _PIECE_KEYS * shape.key_bytes, pieces * _PIECE_RUNS * 4,
-        )  # fmt: skip
-        offsets = [layout.add(size) for size in sizes]
-        spilled = 0 if self.block_can_finish(_GRID_THREADS) else self.k
-        sizes_of_spill = (
-            shape.tasks * spilled * shape.key_bytes, shape.tasks * spilled * position, shape.tasks * 8 * bool(spilled),
-            5 * _GRID_THREADS * self.candidate_bytes * has_grid,
-        )  # fmt: skip
-        keys, positions, counts, passing = (layout.add(size) for size in sizes_of_spill)
-
-        short_rows = middle_rows = long_rows = giant_rows = None
-        if ragged:
-            short_rows = self.short_rows()
+        offsets = self.reserve(
+            _COUNTER_BYTES,
+            listed * shape.position_bytes,
+            listed * shape.position_bytes * 2,
+            pieces * shape.position_bytes * ragged,
+            pieces * _PIECE_KEYS * shape.key_bytes,
+            pieces * _PIECE_RUNS * 4,
+        )
+        launches = [self.short_rows()] if ragged else []
         if ragged or pieces:
             blocks = ceil_div(32 * (pieces + listed), _WARP_KERNEL_THREADS)
-            middle_rows = self.resident(
-                self.load("middle_rows", self.warp_leaders), _WARP_KERNEL_THREADS, blocks, ragged
-            )
-        if ragged or not has_grid:
-            threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS
-            long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, middle_rows is not None)
-        if has_grid:
-            giant_rows = self.load("giant_rows").configure(gpu.multiprocessors, _GRID_THREADS, cooperative=True)
-            meeting = layout.add(3 * 4 * _GRID_THREADS * position + 2 * gpu.multiprocessors * 16)
-        if spilled:
-            sort = plan_sort(gpu, shape.tasks, spilled, shape.key_bytes, position)
-            sort_space = layout.add(sort.workspace)
-            spilled_rows = self.load("spilled_rows").configure(ceil_div(shape.tasks * spilled, 256), 256)
+            kernel = self.load("middle_rows", self.warp_leaders)
+            launches.append(self.resident(kernel, _WARP_KERNEL_THREADS, blocks, overlap=ragged))
+        finish = self.long_rows(by_blocks=ragged or not has_grid, by_grid=has_grid, overlap=bool(launches))
 
         def run(stream: int, workspace: int, job: tuple[int, ...]) -> None:
-            lists = (*[workspace + offset for offset in offsets], pieces, row_pieces, has_grid)
-            spill = (workspace + keys, workspace + positions, workspace + counts, spilled, workspace + passing)
-            if spilled:
-                gpu.fill(stream, workspace + counts, 0, 8 * shape.tasks)
+            job_and_lists = (*job, *[workspace + offset for offset in offsets], pieces, row_pieces, has_grid)
             if ragged or has_grid:
-                gpu.fill(stream, lists[0], 0, _COUNTER_BYTES)
-            if short_rows:
-                short_rows(stream, *job, *lists)
-            if middle_rows:
-                middle_rows(stream, *job, *lists)
-            if long_rows:
-                long_rows(stream, *job, *lists, *spill)
-            if giant_rows:
-                giant_rows(stream, *job, *lists, *spill, workspace + meeting)
-            if spilled:
-                sort.launch(stream, workspace + sort_space, *spill[:2], *spill[:3])
-                spilled_rows(stream, *job, *spill)
+                gpu.fill(stream, workspace + offsets[0], 0, _COUNTER_BYTES)
+            for launch in launches:
+                launch(stream, *job_and_lists)
+            finish(stream, workspace, job_and_lists)
+
+        return run
+
+    def long_rows(self, *, by_blocks: bool, by_grid: bool, overlap: bool) -> _Run:
+        """Its arguments are the job and then the lists."""
+        gpu, shape = self.gpu, self.shape
+        width = 0 if self.block_can_finish(_GRID_THREADS) else self.k
+        keys, positions, counts, passing, meeting = self.reserve(
+            shape.tasks * width * shape.key_bytes,
+            shape.tasks * width * shape.position_bytes,
+            shape.tasks * 8 * bool(width),
+            by_grid * 5 * _GRID_THREADS * self.candidate_bytes,
+            by_grid * (3 * 4 * _GRID_THREADS * shape.position_bytes + 2 * gpu.multiprocessors * 16),
+        )
+        if by_blocks:
+            threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS
+            long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, overlap)
+        if by_grid:
+            giant_rows = self.load("giant_rows").configure(gpu.multiprocessors, _GRID_THREADS, cooperative=True)
+        if width:
+            sort = plan_sort(gpu, shape.tasks, width, shape.key_bytes, shape.position_bytes)
+            (sort_space,) = self.reserve(sort.workspace)
+            spilled_rows = self.load("spilled_rows").configure(ceil_div(shape.tasks * width, 256), 256)
+
+        def run(stream: int, workspace: int, arguments: tuple[int, ...]) -> None:
+            pairs = workspace + keys, workspace + positions
+            spill = *pairs, workspace + counts, width, workspace + passing
+            if width:
+                gpu.fill(stream, workspace + counts, 0, 8 * shape.tasks)
+            if by_blocks:
+                long_rows(stream, *arguments, *spill)
+            if by_grid:
+                giant_rows(stream, *arguments, *spill, workspace + meeting)
+            if width:
+                sort.launch(stream, workspace + sort_space, *pairs, *pairs, workspace + counts)
+                spilled_rows(stream, *arguments[:-_LIST_FIELDS], *spill)
 
         return run
