@@ -145,7 +145,7 @@ def test_long_runs(backend, rng):
 
 @pytest.mark.parametrize("num_groups", [1, 255, 256, 3000, 65_536])
 def test_groups(backend, rng, num_groups):
-    edges = 2 * 8192 + 77
+    edges = 2 * 16_384 + 77
     groups = np.where(rng.random(edges) < 0.3, num_groups // 2, rng.integers(-1, num_groups, edges))
     scores, members = PATTERNS["ties"](rng, edges), oracle.members_of(groups, num_groups)
     result = ks.group_topk(backend.array(groups), backend.array(scores), 3, num_groups)

@@ -40,8 +40,9 @@ template <class Key, int K> struct Leaders {
 template <int K, int STRIDE, class V>
 __device__ __forceinline__ Leaders<KeyOf<V>, K> find_leaders(const Row<V>& row, int start, int length) {
   using Score = typename V::Score;
-  constexpr int BATCH = 4, FIRST_BATCH = STRIDE == 1 && K < 8 ? 8 : (K + BATCH - 1) / BATCH * BATCH;
-  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : LEADERS_ROW, UNROLL = K <= 8 ? 8 : 1;
+  constexpr int BATCH = STRIDE == 1 ? 2 : 4;
+  constexpr int FIRST_BATCH = STRIDE == 1 && K < 8 ? 12 : (K + BATCH - 1) / BATCH * BATCH;
+  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : LEADERS_ROW, UNROLL = K <= 8 ? 16 : 1;
   const Score* const scores = V::HEADS ? nullptr : opaque(row.address(start));
   Leaders<KeyOf<V>, K> leaders;
   Score batch[FIRST_BATCH];

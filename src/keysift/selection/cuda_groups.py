@@ -11,7 +11,8 @@ from keysift.selection.cuda import Shape, plan_selection
 from keysift.selection.operations import Options
 
 _THREADS, _DIGIT_BITS = 512, 8
-_THREAD_BYTES = 64  # Of each array, for each thread of a tile.
+# Of each array, for each thread of a tile. Tiles are large, since a write to part of a line costs a read as well.
+_THREAD_BYTES = 64
 
 
 def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: Spec | None) -> Plan:
