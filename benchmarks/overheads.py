@@ -100,12 +100,11 @@ def resident_bytes():
 
 
 def time_and_memory(call, device):
-    """A call's result, its wall time, and the most bytes that it added on the host and on the GPU together."""
+    """A call's result, its wall time, and the most bytes that it held, on host and GPU, beyond those that it left."""
     on_gpu = device == "cuda"
     if on_gpu:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-    held, samples = torch.cuda.memory_allocated() if on_gpu else 0, [resident_bytes()]
 
     def timed():
         start = time.perf_counter()
@@ -115,12 +114,14 @@ def time_and_memory(call, device):
         return result, 1e6 * (time.perf_counter() - start)
 
     with ThreadPoolExecutor(1) as executor:
-        running = executor.submit(timed)
+        peak, running = resident_bytes(), executor.submit(timed)
         while not running.done():
-            samples.append(resident_bytes())
+            peak = max(peak, resident_bytes())
             time.sleep(0.001)
-    added = max(samples) - samples[0] + (torch.cuda.max_memory_allocated() - held if on_gpu else 0)
-    return *running.result(), added
+    extra = max(0, peak - resident_bytes())
+    if on_gpu:
+        extra += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return *running.result(), extra
 
 
 def filled(name, keys, values):
@@ -139,7 +140,7 @@ def contents_of(container):
 
 
 def save_and_load(device, name, n=10**7):
-    """Extra memory is sampled each millisecond, so it needs Linux; it leaves out the loaded container itself."""
+    """Extra memory is sampled each millisecond, from a file that only Linux has."""
     keys, values = torch.randint(2**62, (n,), device=device), torch.rand(n, device=device)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "saved.safetensors")
@@ -152,9 +153,7 @@ def save_and_load(device, name, n=10**7):
     assert len(loaded) == n and all(map(torch.equal, contents_of(loaded), contents_of(container)))
     notes = {
         "seconds to save, to load": [round(saving / 1e6, 2), round(loading / 1e6, 2)],
-        "extra memory over the file's size": [
-            round(x / size, 1) for x in (saving_bytes, loading_bytes - loaded.nbytes)
-        ],
+        "extra memory over the file's size": [round(saving_bytes / size, 1), round(loading_bytes / size, 1)],
     }
     return Result({OURS: max(saving, loading)}, "wall", notes)
 
