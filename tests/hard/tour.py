@@ -38,7 +38,7 @@ def hashing(array, rng):
 
 
 def merging(array, rng):
-    for shape in (70_001,), (40, 301):
+    for shape in (140_001,), (40, 301):
         unsorted = random_values(rng, shape, "f4")
         for keys in map(array, (np.sort(unsorted), unsorted)):
             ks.merge(keys[1:], keys[:-1], check=False)

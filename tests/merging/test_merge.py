@@ -9,7 +9,7 @@ from tests.backends import NUMBERS, assert_same_bits, bfloat16, random_values
 from tests.merging.oracle import gathered, merged_index, sorted_pair
 
 NAN, INF = np.nan, np.inf
-LENGTHS = [(0, 0), (0, 5), (5, 0), (1, 1), (1920, 1920), (3841, 3839), (3, 20000), (20000, 3), (31000, 29001)]
+LENGTHS = [(0, 0), (0, 5), (5, 0), (1, 1), (960, 960), (3841, 3839), (3, 20000), (20000, 3), (31000, 29001)]
 BATCHES = [((0,), 3, 2), ((3,), 0, 0), ((9000,), 1, 0), ((5000,), 0, 2), ((30, 70), 3, 4), ((400,), 61, 40)]
 BATCHES += [((5,), 3000, 840), ((4,), 5000, 7), ((3,), 7, 5000), ((3,), 9000, 8000), ((1, 1), 50, 60)]
 
@@ -34,15 +34,20 @@ def test_every_shape(backend, rng, lead, n, m, distinct):
     check_merge(backend, *sorted_pair(rng, lead, n, m, "f4", distinct))
 
 
-@pytest.mark.parametrize("lead", [(), (3,), (100_003,)], ids=str)
-def test_many_waves_of_tiles(backend, rng, lead):
-    if backend.name != "cuda":
-        pytest.skip("shorter inputs take the same paths here")
-    n = 6_000_000 // np.prod(lead, dtype=int)
-    a, b = (rng.integers(0, 3, (*lead, length)).cumsum(-1, np.int32) for length in (n, n + 1))
+@pytest.mark.parametrize(
+    ("lead", "dtype"), [((), "f4"), ((), "i1"), ((), "i8"), ((3,), "f4"), ((1003,), "f4")], ids=str
+)
+def test_inputs_larger_than_the_cache(gpu_backend, rng, lead, dtype):
+    """These take larger tiles, and a list of splits. The offsets leave no input aligned."""
+    n = (600_000 if gpu_backend.emulated else 40_000_000) // np.dtype(dtype).itemsize // np.prod(lead, dtype=int)
+    a, b = (
+        np.sort(rng.integers(-128, 128, (*lead, length), "i1"), kind="stable").astype(dtype) for length in (n, n + 1)
+    )
+    inputs = [gpu_backend.array(np.append(x.flat[:3], x))[3:].reshape(x.shape) for x in (a, b)]
     index = np.argsort(np.concatenate([a, b], -1), axis=-1, kind="stable")
-    keys, found = ks.merge(backend.array(a), backend.array(b))
-    assert np.array_equal(backend.numpy(found), index) and np.array_equal(backend.numpy(keys), gathered(a, b, index))
+    keys, found = map(gpu_backend.numpy, ks.merge(*inputs))
+    assert np.array_equal(found, index) and np.array_equal(keys, gathered(a, b, index))
+    assert np.array_equal(gpu_backend.numpy(ks.merge(*inputs, return_index=False)), keys)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

@@ -2,7 +2,7 @@
 #pragma once
 #include "merging/tile.cuh"
 
-// Lists the splits of the later tiles. The earlier tiles of the next kernel hide its time: they need nothing from it.
+// Lists the splits of the later tiles, LANES threads to each. Meanwhile the next kernel may make the earlier tiles.
 template <class Tiling, int LANES> __global__ void list_splits(Inputs<Tiling> inputs, Splits splits, i64 count) {
   release_next_kernel();
   const i64 i = thread_in_grid() / LANES;
@@ -13,7 +13,7 @@ template <class Tiling, int LANES> __global__ void list_splits(Inputs<Tiling> in
 template <class Tiling>
 __global__ void __launch_bounds__(Tiling::THREADS)
 merge_keys(Inputs<Tiling> inputs, Splits splits, typename Tiling::Key* merged) {
-  __shared__ __align__(16) typename Tiling::Key keys[Tile<Tiling>::ROOM];
+  __shared__ __align__(128) typename Tiling::Key keys[Tile<Tiling>::ROOM];
   const Tile<Tiling> tile(inputs, splits, keys);
   tile.template merge<false>(keys, nullptr);
   tile.store_keys(merged, keys);
@@ -22,7 +22,7 @@ merge_keys(Inputs<Tiling> inputs, Splits splits, typename Tiling::Key* merged) {
 template <class Tiling, class Index>
 __global__ void __launch_bounds__(Tiling::THREADS)
 merge_with_index(Inputs<Tiling> inputs, Splits splits, typename Tiling::Key* merged, Index* index) {
-  __shared__ __align__(16) typename Tiling::Key keys[Tile<Tiling>::ROOM];
+  __shared__ __align__(128) typename Tiling::Key keys[Tile<Tiling>::ROOM];
   __shared__ __align__(16) u16 sources[Tiling::SIZE];
   const Tile<Tiling> tile(inputs, splits, keys);
   tile.template merge<true>(keys, sources);
@@ -76,10 +76,10 @@ __device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& 
 // The blocks along y each repeat a tile's merge and share its values, so that a few wide entries still fill the GPU.
 // `merged` may be null.
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS, 1024 / Tiling::THREADS)
+__global__ void __launch_bounds__(Tiling::THREADS, 5)
 merge_with_leaves(Inputs<Tiling> inputs, Splits splits, typename Tiling::Key* merged,
                   const __grid_constant__ Leaves leaves) {
-  __shared__ __align__(16) typename Tiling::Key keys[Tile<Tiling>::ROOM];
+  __shared__ __align__(128) typename Tiling::Key keys[Tile<Tiling>::ROOM];
   __shared__ u16 sources[Tiling::SIZE];
   const Tile<Tiling> tile(inputs, splits, keys);
   tile.template merge<true>(keys, sources);

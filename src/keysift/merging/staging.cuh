@@ -4,15 +4,15 @@
 
 template <class T> constexpr int PER_VECTOR = 16 / sizeof(T);
 
-// A run of an array, and the aligned vectors that cover it.
-template <class T> struct Run {
+// A run of an array, and the vectors that cover it, from one multiple of ALIGNMENT bytes to another.
+template <class T, int ALIGNMENT> struct Run {
   const T* begin;
   int count, skew, vectors;
   bool vectors_inside;  // Whether they lie wholly inside the array, so that they may be read.
 
-  __device__ __forceinline__ Run(const T* array, i64 length, i64 first, int count) : begin(array + first), count(count) {
-    skew = count ? u64(begin) % 16 / sizeof(T) : 0;
-    vectors = u32(skew + count + PER_VECTOR<T> - 1) / PER_VECTOR<T>;
+  __device__ __forceinline__ Run(const T* array, i64 length, i64 first, int count)
+      : begin(array + first), count(count), skew(count ? u64(begin) % ALIGNMENT / sizeof(T) : 0) {
+    vectors = ceil_div<u32>(skew + count, ALIGNMENT / sizeof(T)) * (ALIGNMENT / 16);
     vectors_inside = first >= skew && first + (vectors * PER_VECTOR<T> - skew) <= length;
   }
 
@@ -21,14 +21,14 @@ template <class T> struct Run {
 
 // Copies the vectors of `a`, and after them those of `b`, to `shared`. The runs have at most MOST elements in all.
 // They are visible after the next `finish_staging`.
-template <int THREADS, int MOST, class T>
-__device__ __forceinline__ void start_staging(T* shared, const Run<T>& a, const Run<T>& b) {
+template <int THREADS, int MOST, class T, int ALIGNMENT>
+__device__ __forceinline__ void start_staging(T* shared, const Run<T, ALIGNMENT>& a, const Run<T, ALIGNMENT>& b) {
   if (a.vectors_inside && b.vectors_inside) {
     uint4* target = reinterpret_cast<uint4*>(shared) + threadIdx.x;
     const uint4 *from_a = a.first_vector() + threadIdx.x, *from_b = b.first_vector() - a.vectors + threadIdx.x;
     const int a_left = a.vectors - threadIdx.x, left = a_left + b.vectors;
 #pragma unroll
-    for (int i = 0; i < MOST / PER_VECTOR<T> + 3; i += THREADS) {
+    for (int i = 0; i < MOST / PER_VECTOR<T> + 3 * ALIGNMENT / 16; i += THREADS) {
       const uint4* source = (i < a_left ? from_a : from_b) + i;
 #if __CUDA_ARCH__ >= 800
       const u32 address = __cvta_generic_to_shared(target + i);

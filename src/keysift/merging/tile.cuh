@@ -8,11 +8,12 @@
 #include "runtime/sync.cuh"
 #include "sorting/merge_path.cuh"
 
-template <class T, bool DESCENDING, bool BATCHED_, int THREADS_, int ITEMS_> struct Tiling {
+// ALIGNMENT is that of the reads, in bytes.
+template <class T, bool DESCENDING, bool BATCHED_, int THREADS_, int ITEMS_, int ALIGNMENT_> struct Tiling {
   using Key = Bits<T>;
   using Order = Precedes<T, DESCENDING>;
   static constexpr bool BATCHED = BATCHED_;
-  static constexpr int THREADS = THREADS_, ITEMS = ITEMS_, SIZE = THREADS_ * ITEMS_;
+  static constexpr int THREADS = THREADS_, ITEMS = ITEMS_, SIZE = THREADS_ * ITEMS_, ALIGNMENT = ALIGNMENT_;
 };
 
 template <class Tiling> struct Inputs {
@@ -45,14 +46,15 @@ struct RowPart {
 template <class Tiling> struct Tile {
   using Key = typename Tiling::Key;
   static constexpr int THREADS = Tiling::THREADS, ITEMS = Tiling::ITEMS, SIZE = Tiling::SIZE;
-  static constexpr int ROOM = SIZE + 4 * PER_VECTOR<Key>;  // For skewed runs, and the cursor's look ahead.
+  // For runs that are not aligned, and for the cursor's look ahead.
+  static constexpr int ROOM = SIZE + 4 * Tiling::ALIGNMENT / sizeof(Key);
 
-  i64 first;             // The first output,
-  int count;             // and their number.
-  i64 a_first, b_first;  // Where the two runs begin in the flat inputs.
+  i64 first;               // The first output,
+  int count;               // and their number.
+  i64 a_first, b_first;    // Where the two runs begin in the flat inputs.
   i64 a_column, b_column;  // The same within the first row.
-  RowPart all, head;     // Where they are staged, and the first row's part of that.
-  int n, m;              // The rows' lengths, or SIZE if that is less.
+  RowPart all, head;       // Where they are staged, and the first row's part of that.
+  int n, m;                // The rows' lengths, or SIZE if that is less.
 
   // Finds the block's two runs and stages them in `keys`.
   __device__ __forceinline__ Tile(const Inputs<Tiling>& inputs, const Splits& splits, Key* keys) {
@@ -78,7 +80,8 @@ template <class Tiling> struct Tile {
     const int a_count = max(i64(0), min(a_last - a_first, i64(count))), b_count = count - a_count;
 
     const i64 rows = Tiling::BATCHED ? inputs.rows : 1;
-    const Run<Key> a(inputs.a, rows * inputs.n, a_first, a_count), b(inputs.b, rows * inputs.m, b_first, b_count);
+    const Run<Key, Tiling::ALIGNMENT> a(inputs.a, rows * inputs.n, a_first, a_count);
+    const Run<Key, Tiling::ALIGNMENT> b(inputs.b, rows * inputs.m, b_first, b_count);
     start_staging<THREADS, SIZE>(keys, a, b);
     const int a_begin = a.skew, b_begin = a.vectors * PER_VECTOR<Key> + b.skew;
     head = all = {a_begin, a_begin + a_count, b_begin, b_begin + b_count, 0};
@@ -106,7 +109,7 @@ template <class Tiling> struct Tile {
   }
 
   // Replaces the staged runs by their merge, and ends with a barrier. With TRACED, `sources` gets the position at which
-  // each output was staged. Each thread merges ITEMS outputs in registers, and a barrier parts its reads from the writes.
+  // each output was staged. Each thread merges ITEMS outputs in registers; a barrier parts the reads from the writes.
   template <bool TRACED> __device__ __forceinline__ void merge(Key* keys, u16* sources) const {
     const typename Tiling::Order order;
     const int output = threadIdx.x * ITEMS;
@@ -138,7 +141,8 @@ template <class Tiling> struct Tile {
   }
 
   // Stores each output's position in the concatenation of its row of `a`, which is `a_length` long, and that of `b`.
-  template <class Index> __device__ __forceinline__ void store_index(Index* index, const u16* sources, i64 a_length) const {
+  template <class Index>
+  __device__ __forceinline__ void store_index(Index* index, const u16* sources, i64 a_length) const {
     store_staged<THREADS, SIZE>(index + first, sources, count, [&](int source, int output) {
       const RowPart row = row_at(output);
       const Index a_origin = in_head(output) ? a_column : 0, b_origin = a_length + (in_head(output) ? b_column : 0);
