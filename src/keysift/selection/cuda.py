@@ -200,7 +200,7 @@ class _Planner:
         )
         if by_blocks:
             threads = 256 if self.block_can_finish(256) and shape.tasks > gpu.multiprocessors else _GRID_THREADS
-            long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, overlap)
+            long_rows = self.resident(self.load("long_rows", threads), threads, shape.tasks, overlap and not width)
         if by_grid:
             giant_rows = self.load("giant_rows").configure(gpu.multiprocessors, _GRID_THREADS, cooperative=True)
         if width:

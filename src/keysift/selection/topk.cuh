@@ -1,6 +1,7 @@
 // The top-k kernels. `few_rows` does a small job alone. A large one takes the others in turn: `short_rows` does
 // those and lists the rest, `middle_rows` gives a warp to each middle row and to each piece of a long one, and
-// `long_rows` and `giant_rows` finish from the pieces' summaries. Within a kernel, a row has one team as its writer.
+// `long_rows` (a block to each) and `giant_rows` (the grid to each) finish from the pieces' summaries.
+// Within a kernel, a row has one team as its writer.
 #pragma once
 #include "selection/by_block.cuh"
 #include "selection/by_warp.cuh"
@@ -27,8 +28,8 @@ template <class V> struct LongRow {
 template <class V> struct Lists {
   using Position = PositionOf<V>;
 
-  Counters* counters;  // They start as zeros.
-  Position* middle;       // Heavy rows fill it from the far end.
+  Counters* counters;     // They start as zeros.
+  Position* middle;       // Light rows, of up to LEADERS_ROW scores; heavy ones fill it from the far end.
   LongRow<V>* long_rows;  // Giant rows fill it from the far end.
   Position* piece_owners;
   KeyOf<V>* summaries;
@@ -144,8 +145,8 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const Job job
   }
 }
 
-// Pieces are alike, and are dealt out in turn. Middle rows differ, so warps claim them as they go: a heavy one,
-// which waits for memory, or a batch of light ones, which computes. The two alternate, so as to overlap.
+// Pieces are alike, and are dealt out in turn. Middle rows differ, so warps claim them as they go: first the
+// heavy ones, singly, and then batches of light ones, so that all end together.
 template <class V, int K>
 __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) middle_rows(const Job job, const Lists<V> lists) {
   using Position = PositionOf<V>;
@@ -169,15 +170,14 @@ __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) middle_rows(const Job 
     WarpSpace<V>& space = spaces[uniform_warp()];
     const Position light = lists.counters->light, heavy = lists.counters->heavy;
     const u32 batch = min(light / (4 * warps) + 1, Position(8));
-    const Position batches = ceil_div<Position>(light, batch), pairs = min(heavy, batches);
+    const Position batches = ceil_div<Position>(light, batch);
     // A warp's first turn is its own number, and it asks for each next one ahead of time.
     Position turn = uniform_warp() * gridDim.x + blockIdx.x;
 #pragma unroll 1
     while (turn < heavy + batches) {
       const Position next = lane_index() == 0 ? atomicAdd(&lists.counters->turns, 1ull) + warps : 0;
-      const bool is_heavy = turn < 2 * pairs ? turn % 2 == 0 : heavy > pairs;
-      const Position number = turn < 2 * pairs ? turn / 2 : turn - pairs;
-      const Position first = is_heavy ? job.tasks - 1 - number : number * batch;
+      const bool is_heavy = turn < heavy;
+      const Position first = is_heavy ? job.tasks - 1 - turn : (turn - heavy) * batch;
       const u32 count = is_heavy ? 1 : min(Position(batch), light - first);
       const Row<V> mine = Row<V>::load(job, lists.middle[first + min(lane_index() % 8u, count - 1)]);
       mine.prefetch(lane_index() / 8 * (128 / sizeof(typename V::Score)));
