@@ -4,12 +4,14 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import keysift as ks
 from benchmarks.harness import LIMIT, OURS, Case, Result, copies_past_l2, copy_time, gpu_time, peer, wall_time
 from benchmarks.model_logits import batch_of_logits
+from keysift.runtime import pool
 
 VOCAB = 128_256
 BATCHES = (1, 16, 64, 256)
@@ -48,7 +50,9 @@ def cases() -> Iterator[Case]:
                 run = functools.partial(on_gpu, kind, setting, batch, vocab)
                 yield Case(f"{kind}, {setting.name}, {batch} × {vocab}", run)
     for setting in (SMALL_K, P_ALONE):
-        yield Case(f"probs, {setting.name}, 32 × {VOCAB}", functools.partial(on_cpu, setting), "cpu")
+        name = f"probs, {setting.name}, 32 × {VOCAB}"
+        yield Case(name, functools.partial(on_cpu, setting), "cpu")
+        yield Case(f"{name}, one thread", functools.partial(on_one_thread, setting), "cpu")
 
 
 @functools.cache
@@ -122,6 +126,16 @@ def on_cpu(setting: Setting) -> Result:
         check(call(), probs, top_k, top_p)
     calls[LIMIT] = lambda: probs.sum(-1)
     return Result({name: wall_time(call) for name, call in calls.items()}, "wall", {"threads": torch.get_num_threads()})
+
+
+def on_one_thread(setting: Setting) -> Result:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with mock.patch.object(pool, "threads", lambda: 1):
+            return on_cpu(setting)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def by_sorting(probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from keysift.arrays import Array
 from keysift.runtime import jit, pool
 from keysift.runtime.dtypes import BFLOAT16, FLOAT32
-from keysift.runtime.intrinsics import multiply_high
+from keysift.runtime.intrinsics import compare_and_swap, multiply_high
 from keysift.runtime.operation import Buffer
 from keysift.sampling.cpu_numerics import philox
 from keysift.sampling.cpu_rows import SPAN, STRETCH, list_best, mass_of, select, token_at, weigh_list, weigh_row, widen
@@ -31,14 +33,14 @@ from keysift.sampling.cpu_weights import (
     value_of,
     weight_of,
 )
-from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, TOKENS, Options
+from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, PARAMETERS, RAW_LOGPROBS, TOKENS, Options
 
 _SHORTLIST = 1024
 _ATTEMPTS_PER_POOL = 4
-_GRAIN = 1_000_000
-_PARAMETERS = np.dtype(
-    [("top_k", "i8"), ("top_p", "f4"), ("temperature", "f4"), ("min_p", "f4"), ("seed", "i8"), ("offset", "i8")],
-    align=True,
+# Waking a thread takes as long as scanning this many tokens, and threads are woken one after another.
+_WAKING = 150_000
+_REQUEST = np.dtype(
+    {"names": [*PARAMETERS, "row", "stream"], "formats": ["i8", "f4", "f4", "f4", "i8", "i8", "i8", "i8"]}, align=True
 )
 
 
@@ -52,35 +54,51 @@ def sample(options: Options, values: Buffer, *arguments: Any) -> None:
     name, job, _ = options
     arrays, (tokens, floats, stride), scalars, default = arguments[:6], arguments[6:9], arguments[9:15], arguments[15]
     rows, vocab = math.prod(values.shape[:-1]), values.shape[-1]
-    parameters = np.empty(rows, _PARAMETERS)
-    with np.errstate(all="ignore"):
-        for field, array, scalar in zip(_PARAMETERS.names or (), arrays, scalars, strict=True):
-            parameters[field] = scalar if array is None else array.numbers
-    streams = np.zeros(rows, np.int64) if arrays[4] is not None and arrays[4].shape else np.arange(rows)
+    requests = _requests(rows, vocab, arrays, scalars)
     extent = (rows - 1) * stride + vocab if rows and vocab else 0
     is_wide = values.dtype is FLOAT32
     source = values.view(np.float32, extent * is_wide), values.view(np.uint16, extent * (not is_wide))
+    form = stride, vocab, values.dtype is BFLOAT16, name == "logits"
     drawn = np.full(rows, default, np.int64)
     out = np.empty(0, np.float32) if floats is None else floats.numbers
-    parts = min(pool.parts_for(rows * (vocab + 1000), _GRAIN), max(rows, 1))
-    top_ks = parameters["top_k"]
-    room = (
-        vocab if job >= FILTERED_LOGPROBS else min(vocab, 2 * int(top_ks.max(initial=1, where=top_ks < vocab)) + SPAN)
-    )
-    shape = stride, vocab, room, values.dtype is BFLOAT16
-    pool.run(_KERNELS[job], parts, *source, *shape, name == "logits", parameters, streams, drawn, out)
+    # The two methods are separate kernels, so that a first call compiles only the one that it needs.
+    is_short = (requests["top_k"] > 0) & (requests["top_k"] <= _SHORTLIST)
+    for short, group in ((True, requests[is_short]), (False, requests[~is_short])):
+        if len(group):
+            largest_k = int(group["top_k"].max())
+            room = min(vocab, 2 * max(largest_k, 1) + SPAN) if short or job < FILTERED_LOGPROBS else vocab
+            work = len(group) * (vocab * (1 if short else 2) + 400 * largest_k + 1000)
+            parts = min(pool.parts_for(work, math.isqrt(work * _WAKING)), len(group))
+            pool.run(_kernel_for(job, short), parts, *source, *form, room, group, np.zeros(1, np.int64), drawn, out)
     if tokens is not None:
         tokens.numbers[:] = drawn
 
 
+def _requests(rows: int, vocab: int, arrays: Sequence[Buffer | None], scalars: Sequence[float]) -> Array:
+    """Each row's parameters. Off, the filters are 0, 1, 1 and 0; keeping the first token alone becomes a top-k of 1."""
+    requests = np.empty(rows, _REQUEST)
+    with np.errstate(all="ignore"):
+        for field, array, scalar in zip(PARAMETERS, arrays, scalars, strict=True):
+            requests[field] = scalar if array is None else array.numbers
+    top_k, top_p, temperature, min_p = (requests[field] for field in PARAMETERS[:4])
+    is_greedy = (top_p <= 0) | (temperature <= 0) | (min_p > 1)
+    top_k[(top_k < 0) | (top_k >= vocab)] = 0
+    top_k[is_greedy] = 1
+    top_p[is_greedy | ~(top_p < 1)] = 1
+    temperature[~(temperature > 0)] = 1
+    min_p[is_greedy | ~(min_p > 0)] = 0
+    seeds = arrays[PARAMETERS.index("seed")]
+    requests["row"] = np.arange(rows)
+    requests["stream"] = 0 if seeds is not None and seeds.shape else requests["row"]
+    return requests
+
+
 @jit.helper
-def _filters(given: Any, vocab: int) -> tuple[int, Any, Any, Any]:
-    """Off, they are 0, 1, 1 and 0; every way to keep the first token alone becomes a top-k of 1."""
-    temperature = given.temperature if given.temperature > 0 else ONE
-    if given.top_p <= 0 or given.temperature <= 0 or given.min_p > 1:
-        return 1, ONE, temperature, ZERO
-    top_k = given.top_k if 0 < given.top_k < vocab else 0
-    return top_k, given.top_p if given.top_p < 1 else ONE, temperature, given.min_p if given.min_p > 0 else ZERO
+def _claim(counter: Array) -> Any:
+    while True:
+        number = counter[0]
+        if compare_and_swap(counter, 0, number, number + 1) == number:
+            return number
 
 
 @jit.helper
@@ -116,11 +134,15 @@ def _cut_exactly(row: Array, scale: Scale, top_k: int, top_p: Any, least: int, s
 
 
 @jit.helper
-def _draw_by_rejection(
-    row: Array, scale: Scale, top_k: int, top_p: Any, least: int, stream: tuple[int, int, int], sums: Array
-) -> Any:
+def _point(request: Any, attempt: Any, mass: int) -> Any:
+    """A random integer below `mass`."""
+    return np.int64(multiply_high(philox(request.seed, request.offset, request.stream, attempt), mass))
+
+
+@jit.helper
+def _draw_by_rejection(row: Array, scale: Scale, top_k: int, least: int, request: Any, sums: Array) -> Any:
     """See `rejection.cuh`."""
-    needed, attempt = 0, np.int64(0)
+    top_p, needed, attempt = request.top_p, 0, np.int64(0)
     cut = top_k if top_p < 1 else max(top_k, least)
     while True:
         pooled, total = cut, weigh_row(row, scale, cut, sums)
@@ -128,8 +150,7 @@ def _draw_by_rejection(
             needed = mass_needed(top_p, total)
         cut = max(cut, least)
         for _ in range(_ATTEMPTS_PER_POOL if cut == pooled else 0):
-            point = np.int64(multiply_high(philox(stream[0], stream[1], stream[2], attempt), total))
-            token = token_at(row, scale, pooled, sums, point)
+            token = token_at(row, scale, pooled, sums, _point(request, attempt, total))
             attempt += 1
             if not needed:
                 return token
@@ -150,49 +171,50 @@ def _write_filtered(row: Array, scale: Scale, cut: int, mass: int, out: Array) -
         out[i] = kept if holds(cut, value, i) else dropped
 
 
-def _kernel_for(job: int) -> Any:
+@functools.cache
+def _kernel_for(job: int, short: bool) -> Any:
     @jit.kernel
     def sample_rows(
-        part: int, parts: int, floats: Array, halves: Array, stride: int, vocab: int, room: int, is_bfloat16: bool,
-        logits: bool, parameters: Array, streams: Array, tokens: Array, out: Array,
+        part: int, parts: int, floats: Array, halves: Array, stride: int, vocab: int, is_bfloat16: bool, logits: bool,
+        room: int, requests: Array, claimed: Array, tokens: Array, out: Array,
     ) -> None:  # fmt: skip
-        # Large allocations are fresh pages, and faulting those in makes threads wait for each other.
         ranks, weights = np.empty(room, np.int64), np.empty(room, np.int64)
         row = np.empty(vocab if len(halves) else 0, np.float32)
         scratch = _Scratch(ranks, weights, np.empty((vocab + STRETCH - 1) // STRETCH, np.int64))
-        for number in range(len(tokens) * part // parts, len(tokens) * (part + 1) // parts):
-            start, given = number * stride, parameters[number]
+        while True:
+            turn = _claim(claimed)
+            if turn >= len(requests):
+                break
+            request = requests[turn]
+            number, k, top_p = request.row, request.top_k, request.top_p
             if len(halves):
-                widen(halves[start : start + vocab], is_bfloat16, row)
+                widen(halves, number * stride, is_bfloat16, row)
             else:
-                row = floats[start : start + vocab]
-            k, top_p, temperature, min_p = _filters(given, vocab)
-            stream = given.seed, given.offset, streams[number]
+                row = floats[number * stride : number * stride + vocab]
 
-            count = list_best(row, lowest_cut(logits), max(k, 1), ranks, weights)
+            count = list_best(row, lowest_cut(logits), k if k else 1, ranks, weights)
             if count == 0:
                 if job == FILTER:
-                    _write_filtered(row, scale_of(logits, ONE, ONE), lowest_cut(logits), 1, out[number * vocab :])
+                    out[number * vocab : (number + 1) * vocab] = -INFINITY if logits else ZERO
                 elif job != TOKENS:
                     out[number] = -INFINITY
                 continue
             best, worst = _ends(ranks, count)
-            scale = scale_of(logits, value_of(best), temperature)
+            scale = scale_of(logits, value_of(best), request.temperature)
             top_k = max(scale.everything, worst if k else 0)
-            least = max(scale.everything, cut_by_ratio(scale, np.float64(min_p)) if min_p else 0)
+            least = max(scale.everything, cut_by_ratio(scale, np.float64(request.min_p)) if request.min_p else 0)
 
             token = cut = mass = 0
-            if 0 < k <= _SHORTLIST:
+            if short:
                 count, mass = weigh_list(scale, top_k, ranks, weights, count)
                 count, mass = _keep(scale, mass_needed(top_p, mass) if top_p < 1 else 0, least, scratch, count)
                 if job == FILTER:
                     cut = _ends(ranks, count)[1]
                 else:
-                    point = np.int64(multiply_high(philox(stream[0], stream[1], stream[2], np.int64(0)), mass))
-                    token = ranks[select(ranks, weights, count, point + 1) - 1]
+                    token = ranks[select(ranks, weights, count, _point(request, np.int64(0), mass) + 1) - 1]
             else:
                 if job != FILTER:
-                    token = _draw_by_rejection(row, scale, top_k, top_p, least, stream, scratch.sums)
+                    token = _draw_by_rejection(row, scale, top_k, least, request, scratch.sums)
                 if job >= FILTERED_LOGPROBS:
                     cut, mass = _cut_exactly(row, scale, top_k, top_p, least, scratch)
 
@@ -207,6 +229,3 @@ def _kernel_for(job: int) -> Any:
                 out[number] = log_probability(scale, value_of(token), mass)
 
     return sample_rows
-
-
-_KERNELS = [_kernel_for(job) for job in range(FILTER + 1)]

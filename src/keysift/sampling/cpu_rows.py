@@ -44,7 +44,8 @@ def _hits(row: Array, start: int, least: Any) -> Any:
 
 
 @jit.helper
-def widen(halves: Array, is_bfloat16: bool, row: Array) -> None:
+def widen(source: Array, start: int, is_bfloat16: bool, row: Array) -> None:
+    halves = source[start:]
     if is_bfloat16:
         for i in range(len(row)):
             row[i] = bit_cast(np.uint32(halves[i] << 16), np.float32)

@@ -26,6 +26,7 @@ __device__ __forceinline__ int gather(
       Rank rank = rank_of(value, first + next);
       if (rank < cut) continue;
       if (u32 at = atomicAdd(&count, 1u); at < room) list[at] = rank;
+      else least = infinity();  // The list is useless already.
     }
   });
   __syncthreads();
