@@ -143,6 +143,17 @@ def test_the_constructor_settles_pytorch(torch_backend):
     torch_backend.assert_same(queue.pop(2).keys, [1, 2])
 
 
+def test_python_numbers_take_32_bits_in_jax_without_x64(jax_backend):
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False):
+        device = jax_backend.array(0, np.int32).device
+        for queue in ks.PriorityQueue(device=device), ks.PriorityQueue(device=device, value_like=0):
+            jax_backend.assert_same(queue.pop(1).valid, [False])
+            queue.push([1.5], [2])
+            jax_backend.assert_same(queue.peek(1).keys, np.array([1.5], np.float32))
+            jax_backend.assert_same(queue.peek(1).values, np.array([2], np.int32))
+
+
 def test_empty_batches(backend):
     queue = filled(backend, [])
     backend.assert_same(queue.pop(1).values, np.zeros(1, np.int32))

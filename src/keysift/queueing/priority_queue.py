@@ -9,7 +9,7 @@ from keysift.arrays import Array, Place, as_count, as_dtype, as_flag, is_literal
 from keysift.container import Container, reads, writes
 from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
 from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
-from keysift.runtime.dtypes import FLOAT64, DType
+from keysift.runtime.dtypes import DType
 
 
 class PriorityQueue(Container):
@@ -47,7 +47,7 @@ class PriorityQueue(Container):
         self._key_dtype = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
         if self._key_dtype:
             require_numbers(self._key_dtype, "key_dtype")
-        self._values = None if value_like is None else describe_values(value_like, "value_like", 0)
+        self._values = None if value_like is None else describe_values(value_like, "value_like", 0, self._place)
         self._store: Store | None = None
         self._most = 0  # No less than the size, in a queue that grows.
         self._allocate_if_settled()
@@ -176,18 +176,17 @@ class PriorityQueue(Container):
     def _first_store(self, keys: Any, values: Any) -> Store:
         place = self._place_for(keys, "keys")
         _refuse_allocation(place, _UNSETTLED)
-        key_dtype = self._key_dtype or spec_of(keys, "keys").dtype
+        key_dtype = self._key_dtype or spec_of(keys, "keys", place).dtype
         require_numbers(key_dtype, "keys")
-        return self._create(place, key_dtype, *(self._values or describe_values(values, "values", 1)))
+        return self._create(place, key_dtype, *(self._values or describe_values(values, "values", 1, place)))
 
     def _stand_in(self, limit: Any = None) -> Store:
         """An empty store that answers reads while the types are open."""
         place = self._place or place_on(self._library or "numpy", "cpu")
         _refuse_allocation(place, _UNSETTLED)
-        key_dtype = self._key_dtype or FLOAT64
-        if not (self._key_dtype or limit is None or is_literal(limit)):
-            key_dtype = spec_of(limit, "limit").dtype
-            require_numbers(key_dtype, "limit")
+        example = 0.0 if limit is None or is_literal(limit) else limit
+        key_dtype = self._key_dtype or spec_of(example, "limit", place).dtype
+        require_numbers(key_dtype, "limit")
         structure, leaves = self._values or (trees.NONE, ())
         return Store.create(place, Form(0, False, self._largest, key_dtype, leaves), structure)
 

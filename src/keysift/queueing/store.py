@@ -155,19 +155,21 @@ def take_mask(place: Place, mask: Any, n: Any) -> Array:
     return mask
 
 
-def spec_of(value: Any, name: str) -> Spec:
-    place = place_of(value, name)
+def spec_of(value: Any, name: str, place: Place | None) -> Spec:
+    """Python numbers get the dtype that `place` gives them."""
+    if place is None or not is_literal(value):
+        place = place_of(value, name)
     return place.spec(place.take(value, name))
 
 
-def describe_values(tree: Any, name: str, batch_axes: int) -> tuple[trees.Structure, Leaves]:
+def describe_values(tree: Any, name: str, batch_axes: int, place: Place | None) -> tuple[trees.Structure, Leaves]:
     """The structure and the leaves of one entry's values, from an example with 0 or 1 batch axes."""
     leaves, structure = trees.flatten(tree)
     if len(leaves) > MAX_LEAVES:
         raise ValueError(f"{name} may hold at most {MAX_LEAVES} arrays, got {len(leaves)}; stack some of them")
     described = []
     for leaf, leaf_name in zip(leaves, trees.leaf_names(structure, name), strict=True):
-        shape, dtype = spec_of(leaf, leaf_name)
+        shape, dtype = spec_of(leaf, leaf_name, place)
         if dtype is not BOOL:
             require_numbers(dtype, leaf_name)
         described.append((shape[batch_axes:], dtype))
