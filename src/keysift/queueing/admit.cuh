@@ -17,14 +17,14 @@ template <class Rank> struct Tiles {
   u32 lengths[MAX_TILES];
 };
 
-// A block finds the places of this many entries of a tile, with several threads for each.
-constexpr int SORT_SLICE = 256;
-constexpr int SORT_PARTS = PUSH_THREADS / SORT_SLICE;
+// A block finds the places of this many entries of a tile, with several threads for each. Narrow slices are quicker,
+// if they leave enough blocks for the flush that runs beside them.
+constexpr int NARROW_SLICE = 128, WIDE_SLICE = 256;
 
 template <class Rank> struct SortShared {
   alignas(16) Rank ranks[SORT_TILE];
   u32 rows[SORT_TILE];
-  u32 counts[SORT_PARTS][SORT_SLICE];
+  u32 counts[PUSH_THREADS];
   u32 scratch[WARP];
 };
 
@@ -57,7 +57,8 @@ __device__ __forceinline__ u32 load_tile(const Bits<T>* keys, const u8* mask, in
 }
 
 // Adds how many of 32 ranks pass a test. The count is a float, whose units are idle while the integer ones compare.
-template <class Rank, class Test> __device__ __forceinline__ void count_group(const Rank* ranks, f32& count, Test test) {
+template <class Rank, class Test>
+__device__ __forceinline__ void count_group(const Rank* ranks, f32& count, Test test) {
   constexpr int N = 16 / sizeof(Rank);
 #pragma unroll
   for (int i = 0; i < WARP / N; ++i) {
@@ -72,30 +73,29 @@ template <class Rank, class Test> __device__ __forceinline__ void count_group(co
 // Writes one slice of a tile's entries to their places in the sorted tile. An entry's place is how many go before it,
 // and so is its alone. `keys` and `mask` begin with the chunk.
 template <class T, class Rank>
-__device__ __forceinline__ void sort_slice(const Bits<T>* keys, const u8* mask, int chunk_length, bool largest, int slice,
-                                           Tiles<Rank>& tiles, SortShared<Rank>& shared) {
-  const int tile = slice * SORT_SLICE / SORT_TILE, begin = tile * SORT_TILE;
+__device__ __forceinline__ void sort_slice(const Bits<T>* keys, const u8* mask, int chunk_length, bool largest,
+                                           int first, int width, Tiles<Rank>& tiles, SortShared<Rank>& shared) {
+  const int tile = first / SORT_TILE, begin = tile * SORT_TILE;
   const u32 length = load_tile<T>(keys, mask, begin, min(chunk_length, begin + SORT_TILE), largest, shared);
-  const u32 part = threadIdx.x / SORT_SLICE, in_slice = threadIdx.x % SORT_SLICE;
-  const u32 index = slice * SORT_SLICE % SORT_TILE + in_slice, own_group = index - lane_index();
+  const u32 parts = PUSH_THREADS / width, part = threadIdx.x / width;
+  const u32 index = first - begin + threadIdx.x % width, own_group = index - lane_index();
   const Rank rank = shared.ranks[index];
   const u32 row = shared.rows[index];
-  if (part < SORT_PARTS && own_group < length) {
+  if (part < parts && own_group < length) {
     f32 count = part == 0 ? __popc(__match_any_sync(ALL_LANES, rank) & lanes_below()) : 0;
     u32 group = part * WARP;
-    for (; group < own_group; group += SORT_PARTS * WARP) {
+    for (; group < own_group; group += parts * WARP) {
       count_group(shared.ranks + group, count, [=](Rank other) { return other <= rank; });
     }
-    for (; group < length; group += SORT_PARTS * WARP) {
+    for (; group < length; group += parts * WARP) {
       count_group(shared.ranks + group, count, [=](Rank other) { return other < rank; });
     }
-    shared.counts[part][in_slice] = count;
+    shared.counts[threadIdx.x] = count;
   }
   __syncthreads();
   if (part == 0 && index < length) {
     u32 place = 0;
-#pragma unroll
-    for (int i = 0; i < SORT_PARTS; ++i) place += shared.counts[i][in_slice];
+    for (int i = 0; i < parts; ++i) place += shared.counts[i * width + threadIdx.x];
     tiles.ranks[tile][place] = rank;
     tiles.rows[tile][place] = row;
   }

@@ -13,8 +13,6 @@ from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 
 PUSH_THREADS = 640
 POP_THREADS = 256
-PUSH_OVERLAP = False
-POP_OVERLAP = False
 
 
 def _load(gpu: Gpu, name: str, geometry: Geometry) -> Kernel:
@@ -36,7 +34,7 @@ def _field_sizes(geometry: Geometry) -> tuple[int, ...]:
 def plan_push(gpu: Gpu, form: Form, header: Spec, storage: Spec, keys: Spec, *others: Spec | None) -> Plan:
     geometry, n = geometry_of(form), keys.size
     blocks = gpu.multiprocessors if n else 0
-    run = _load(gpu, "push", geometry).configure(blocks, PUSH_THREADS, cooperative=True, overlap=PUSH_OVERLAP)
+    run = _load(gpu, "push", geometry).configure(blocks, PUSH_THREADS, cooperative=True)
     queue, sizes, chunk = _queue_argument(geometry), _field_sizes(geometry), geometry.chunk
     layout = Layout()
     tiles, dropped = layout.add(MAX_CHUNK * (geometry.rank_dtype.size + 4) + 256), layout.add(4 * MAX_LEVELS)
@@ -62,7 +60,7 @@ def _plan_pop_or_peek(remove: bool, gpu: Gpu, options: tuple[Form, int], *inputs
     geometry, n = geometry_of(options[0]), options[1]
     searching = sum(ceil_div(min(n, room), POP_THREADS) for room in geometry.rooms)
     padding = min(ceil_div(n, POP_THREADS), 8 * gpu.multiprocessors)
-    run = _load(gpu, "pop", geometry).configure(max(searching, padding), POP_THREADS, overlap=POP_OVERLAP)
+    run = _load(gpu, "pop", geometry).configure(max(searching, padding), POP_THREADS)
     queue, sizes = _queue_argument(geometry), _field_sizes(geometry)
     request = n, int(remove), to_signed(geometry.padding_bits)
 

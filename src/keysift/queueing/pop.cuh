@@ -2,7 +2,6 @@
 #pragma once
 #include "queueing/records.cuh"
 #include "queueing/search.cuh"
-#include "runtime/sync.cuh"
 
 constexpr int POP_THREADS = 256;
 
@@ -52,7 +51,6 @@ __global__ void __launch_bounds__(POP_THREADS, 1024 / POP_THREADS)
     block -= blocks;
   }
 
-  await_previous_kernel();
   const Bits<T> limit_key = request.limit_array ? *static_cast<const Bits<T>*>(request.limit_array) : request.limit;
   const Rank limit = request.limit_array || request.has_limit ? rank_of<T>(limit_key, queue.largest) : ~Rank(0);
   heads.set(queue, queue.header->contents, n, true);

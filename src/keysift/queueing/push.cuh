@@ -50,7 +50,6 @@ __global__ void __launch_bounds__(PUSH_THREADS)
     AdmitShared admit;
     Windows tails;
   } shared;
-  await_previous_kernel();
   copy_contents(contents, queue.header->contents);
   __syncthreads();
 
@@ -58,10 +57,12 @@ __global__ void __launch_bounds__(PUSH_THREADS)
     if (first) grid_sync(&queue.header->barrier);
     const Bits<T>* keys = reinterpret_cast<const Bits<T>*>(fields.arrays[0]) + first;
     const u8* mask = batch.mask ? batch.mask + first : nullptr;
-    const int length = min(batch.chunk, batch.n - first), slices = ceil_div(length, SORT_SLICE);
+    const int length = min(batch.chunk, batch.n - first);
+    const int width = 2 * ceil_div(length, NARROW_SLICE) <= gridDim.x ? NARROW_SLICE : WIDE_SLICE;
+    const int slices = ceil_div(length, width);
     empty_last_level(queue, contents, shared.flush, 2 * slices <= gridDim.x ? slices : 0);
     for (int slice = blockIdx.x; slice < slices; slice += gridDim.x) {
-      sort_slice<T>(keys, mask, length, queue.largest, slice, *batch.tiles, shared.sort);
+      sort_slice<T>(keys, mask, length, queue.largest, slice * width, width, *batch.tiles, shared.sort);
     }
     grid_sync(&queue.header->barrier);
     admit(queue, contents, shared.admit, *batch.tiles, length, fields, first);
