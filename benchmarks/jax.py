@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import keysift as ks
-from benchmarks.harness import OURS, Case, Result, peer, wall_time
+from benchmarks.harness import LIMIT, OURS, Case, Result, peer, wall_time
 from benchmarks.queueing import bgpq_step_time, expected_pops, load_jax, make_keys, to_jax, values_for
 
 HELD = 10**7
@@ -17,10 +17,10 @@ QUEUE_STEPS = 200
 HASH_STEPS = 50
 
 
-def jit_time(function, inputs, expected):
+def jit_time(function, inputs, expected=None):
     jax = load_jax()
     compiled = jax.jit(function)
-    for result, wanted in zip(jax.tree.leaves(compiled(*inputs)), expected, strict=True):
+    for result, wanted in zip(jax.tree.leaves(compiled(*inputs)), expected, strict=True) if expected else ():
         assert np.array_equal(result, wanted.cpu())
     return wall_time(lambda: jax.block_until_ready(compiled(*inputs)), budget=0.1)
 
@@ -29,11 +29,18 @@ def peer_merge():
     return peer("xtructure") and peer("xtructure.bgpq.merge_split").merge_arrays_parallel
 
 
+def concatenate(a, b):
+    """Under `jit` this is a merge's limit: the same dispatch, allocations and bytes moved, with nothing to compute."""
+    jax = load_jax()
+    return jax.tree.map(lambda *pair: jax.numpy.concatenate(pair), a, b)
+
+
 def merge(n):
     keys = torch.rand(2, n, device="cuda").sort().values
     inputs, expected = [to_jax(half) for half in keys], keys.flatten().sort(stable=True)
     theirs = peer_merge() and jit_time(peer_merge(), inputs, expected)
-    return Result({OURS: jit_time(ks.merge, inputs, expected), "xtructure": theirs}, "wall")
+    limit = jit_time(lambda a, b: (concatenate(a, b), load_jax().numpy.arange(2 * n)), inputs)
+    return Result({OURS: jit_time(ks.merge, inputs, expected), "xtructure": theirs, LIMIT: limit}, "wall")
 
 
 def merge_by_key(n):
@@ -47,10 +54,11 @@ def merge_by_key(n):
 
     def merge_and_gather(a, a_values, b, b_values):
         merged, index = peer_merge()(a, b)
-        return merged, [load_jax().numpy.concatenate(pair)[index] for pair in zip(a_values, b_values, strict=True)]
+        return merged, [leaf[index] for leaf in concatenate(a_values, b_values)]
 
     theirs = peer_merge() and jit_time(merge_and_gather, inputs, expected)
-    return Result({OURS: jit_time(ks.merge_by_key, inputs, expected), "xtructure": theirs}, "wall")
+    limit = jit_time(lambda a, a_values, b, b_values: concatenate((a, a_values), (b, b_values)), inputs)
+    return Result({OURS: jit_time(ks.merge_by_key, inputs, expected), "xtructure": theirs, LIMIT: limit}, "wall")
 
 
 def loop_time(step, container, loops, check):

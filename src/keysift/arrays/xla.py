@@ -40,7 +40,10 @@ _Api = _struct(
     also_skipped=c_void_p * 12,
     get_device=_Function,
 )
-_Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(POINTER(_struct(dtype=c_int, data=c_int64))))
+_Buffer = _struct(dtype=c_int, data=c_int64)
+_Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(c_int64))
+_DATA = ctypes.cast(_Buffer.data.offset, POINTER(c_int64))
+"""`_DATA[address >> 3]` is the data of the `_Buffer` at an address, at a fraction of the cost of making one."""
 
 
 class _Scalar(ctypes.Structure):
@@ -76,6 +79,9 @@ class Call:
         self.updated = updated
         self.outputs = operation.results(options, *inputs)
         self._plans: dict[int, Plan] = {}
+        self._operands = sum(spec is not None for spec in inputs)
+        self._results = updated + sum(spec is not None for spec in self.outputs) + 1
+        self._absent = [position for position, spec in enumerate((*inputs, *self.outputs)) if spec is None]
         # The name follows from the call alone, so that JAX's own compilation cache stays valid between processes.
         self.name = int(cache.digest(operation, options, inputs, updated, scalars)[:15], 16)
         _calls[self.name] = self
@@ -89,15 +95,12 @@ class Call:
 
     def addresses(self, frame: Any) -> tuple[list[int], int]:
         """Those of all inputs and outputs, 0 where absent; and that of the workspace."""
-        operands, results = frame.inputs.items, frame.outputs.items
-        addresses, operand, result = [], 0, self.updated
-        for spec in self.inputs:
-            addresses.append(0 if spec is None else (results if operand < self.updated else operands)[operand][0].data)
-            operand += spec is not None
-        for spec in self.outputs:
-            addresses.append(0 if spec is None else results[result][0].data)
-            result += spec is not None
-        return addresses, results[result][0].data
+        results = frame.outputs.items[: self._results]
+        buffers = results[: self.updated] + frame.inputs.items[self.updated : self._operands] + results[self.updated :]
+        *addresses, workspace = [_DATA[buffer >> 3] for buffer in buffers]
+        for position in self._absent:
+            addresses.insert(position, 0)
+        return addresses, workspace
 
 
 _calls: dict[int, Call] = {}
