@@ -19,7 +19,10 @@ def read_edges(path):
     Columns are source, target and perhaps weight, in that order unless a header names them. The edges begin at the
     first line with two numbers; above it may stand titles and a header.
     """
-    rows = list(_rows(_decode(Path(path).read_bytes())))
+    try:
+        rows = list(_rows(_decode(Path(path).read_bytes())))
+    except csv.Error as error:
+        raise ValueError(f"this is not an edge list: {error}") from error
     start = next((at for at, (_, cells) in enumerate(rows) if sum(map(_is_number, cells)) >= 2), len(rows))
     if start == len(rows):
         raise ValueError("found no edges: each line needs two whole numbers, the ids of its source and target")

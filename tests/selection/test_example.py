@@ -68,6 +68,7 @@ def test_decimal_commas(read, separator):
         ("ann bob\n", "no edges"),
         (b"\x1f\x8b\x08\x00", "not a text file"),
         ("%%MatrixMarket matrix\n9 9 1\n1 2 3\n", "Matrix Market"),
+        ("1" * 200_000, "not an edge list"),
         ("1 2\n3\n", "line 2 has 1 columns"),
         ("1 2\n3 x\n", "line 2: an id"),
         ("1 2\n1.000 3\n", "line 2: an id"),
