@@ -15,10 +15,22 @@ from keysift.runtime.dtypes import BFLOAT16, FLOAT32
 from keysift.runtime.intrinsics import compare_and_swap, multiply_high
 from keysift.runtime.operation import Buffer
 from keysift.sampling.cpu_numerics import philox
-from keysift.sampling.cpu_rows import SPAN, STRETCH, list_best, mass_of, select, token_at, weigh_list, weigh_row, widen
+from keysift.sampling.cpu_rows import (
+    SPAN,
+    STRETCH,
+    fold,
+    list_best,
+    mass_of,
+    select,
+    token_at,
+    weigh_list,
+    weigh_row,
+    widen,
+)
 from keysift.sampling.cpu_weights import (
     FULL_WEIGHT,
     INFINITY,
+    LAST_INDEX,
     ONE,
     ZERO,
     Scale,
@@ -37,6 +49,7 @@ from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, PARAMETERS, RA
 
 _SHORTLIST = 1024
 _ATTEMPTS_PER_POOL = 4
+_GROUPS = 256
 # Waking a thread takes as long as scanning this many tokens, and threads are woken one after another.
 _WAKING = 150_000
 _REQUEST = np.dtype(
@@ -48,6 +61,7 @@ class _Scratch(NamedTuple):
     ranks: Array
     weights: Array
     sums: Array
+    tops: Array
 
 
 def sample(options: Options, values: Buffer, *arguments: Any) -> None:
@@ -67,7 +81,7 @@ def sample(options: Options, values: Buffer, *arguments: Any) -> None:
         if len(group):
             largest_k = int(group["top_k"].max())
             room = min(vocab, 2 * max(largest_k, 1) + SPAN) if short or job < FILTERED_LOGPROBS else vocab
-            work = len(group) * (vocab * (1 if short else 2) + 400 * largest_k + 1000)
+            work = len(group) * (vocab * (1 if short else 2) + 150 * largest_k + 1000)
             parts = min(pool.parts_for(work, math.isqrt(work * _WAKING)), len(group))
             pool.run(_kernel_for(job, short), parts, *source, *form, room, group, np.zeros(1, np.int64), drawn, out)
     if tokens is not None:
@@ -104,16 +118,32 @@ def _claim(counter: Array) -> Any:
 @jit.helper
 def _ends(ranks: Array, count: int) -> tuple[int, int]:
     """The best and the worst of a list."""
-    best = worst = ranks[0]
+    best, worst = 0, 1 << 62
     for i in range(count):
         best, worst = max(best, ranks[i]), min(worst, ranks[i])
     return best, worst
 
 
 @jit.helper
+def _list_top_k(row: Array, cut: int, k: int, scratch: _Scratch) -> tuple[int, int, int]:
+    """List the best `k` tokens within a cut; give their number, the best and the worst. For 0, only the best value.
+
+    The same search runs first on the tops of disjoint groups, whose k-th is a cut that leaves little of the row.
+    """
+    source = scratch.tops[: _GROUPS + 4 * k // SPAN * SPAN]
+    fold(row, source)
+    while True:
+        count = list_best(source, cut, k if k else 1, scratch.ranks, scratch.weights)
+        best, worst = _ends(scratch.ranks, count)
+        if k == 0 or len(source) == len(row):  # As many groups as tokens are the row itself.
+            return count, best, worst
+        source, cut = row, worst & ~LAST_INDEX if count == k else cut
+
+
+@jit.helper
 def _keep(scale: Scale, needed: int, least: int, scratch: _Scratch, count: int) -> tuple[int, int]:
     """Shorten the list to the cut `least` and, unless that is 0, to the mass `needed`. Gives its length and mass."""
-    ranks, weights, _ = scratch
+    ranks, weights = scratch.ranks, scratch.weights
     count, mass = weigh_list(scale, least, ranks, weights, count)
     if needed:
         count, mass = weigh_list(scale, least, ranks, weights, select(ranks, weights, count, needed))
@@ -180,7 +210,8 @@ def _kernel_for(job: int, short: bool) -> Any:
     ) -> None:  # fmt: skip
         ranks, weights = np.empty(room, np.int64), np.empty(room, np.int64)
         row = np.empty(vocab if len(halves) else 0, np.float32)
-        scratch = _Scratch(ranks, weights, np.empty((vocab + STRETCH - 1) // STRETCH, np.int64))
+        sums = np.empty((vocab + STRETCH - 1) // STRETCH, np.int64)
+        scratch = _Scratch(ranks, weights, sums, np.empty(min(vocab, _GROUPS + 2 * room), np.float32))
         while True:
             turn = _claim(claimed)
             if turn >= len(requests):
@@ -192,14 +223,13 @@ def _kernel_for(job: int, short: bool) -> Any:
             else:
                 row = floats[number * stride : number * stride + vocab]
 
-            count = list_best(row, lowest_cut(logits), k if k else 1, ranks, weights)
+            count, best, worst = _list_top_k(row, lowest_cut(logits), k, scratch)
             if count == 0:
                 if job == FILTER:
                     out[number * vocab : (number + 1) * vocab] = -INFINITY if logits else ZERO
                 elif job != TOKENS:
                     out[number] = -INFINITY
                 continue
-            best, worst = _ends(ranks, count)
             scale = scale_of(logits, value_of(best), request.temperature)
             top_k = max(scale.everything, worst if k else 0)
             least = max(scale.everything, cut_by_ratio(scale, np.float64(request.min_p)) if request.min_p else 0)

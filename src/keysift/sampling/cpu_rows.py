@@ -11,8 +11,8 @@ from numba.extending import intrinsic
 
 from keysift.arrays import Array
 from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, prefetch, trailing_zeros
-from keysift.sampling.cpu_weights import INDEX_BITS, Scale, holds, index_of, rank_of, value_of, weight_of
+from keysift.runtime.intrinsics import bit_cast, trailing_zeros
+from keysift.sampling.cpu_weights import INDEX_BITS, INFINITY, Scale, holds, index_of, rank_of, value_of, weight_of
 
 SPAN = 64
 """The tokens that are compared at once."""
@@ -59,6 +59,17 @@ def widen(source: Array, start: int, is_bfloat16: bool, row: Array) -> None:
 
 
 @jit.helper
+def fold(row: Array, tops: Array) -> None:
+    """Deal the row's tokens out to `tops`, and keep the largest number that each gets."""
+    for i in range(len(tops)):
+        tops[i] = -INFINITY
+    for start in range(0, len(row), len(tops) or 1):
+        part = row[start : start + len(tops)]
+        for i in range(len(part)):
+            tops[i] = part[i] if part[i] > tops[i] else tops[i]
+
+
+@jit.helper
 def select(ranks: Array, amounts: Array, count: int, needed: int) -> int:
     """Move to the front the fewest best tokens whose amounts reach `needed`, the worst of them last; count them."""
     low, high, noise = 0, count, 1
@@ -93,8 +104,6 @@ def list_best(row: Array, cut: int, k: int, ranks: Array, spare: Array) -> int:
     """
     count, least = 0, value_of(cut)
     for start in range(0, len(row), SPAN):
-        for line in range(0, SPAN, 16):
-            prefetch(row, start + 16 * SPAN + line)
         hits = _hits(row, start, least)
         while hits:
             index = start + trailing_zeros(hits)
