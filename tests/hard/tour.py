@@ -25,7 +25,7 @@ def hashing(array, rng):
         table.freeze()
         table.get(keys)
         table.items()
-    large = ks.HashMap(50_000)
+    large = ks.HashMap(30_000)
     for batch in rng.integers(0, 2**40, 30_000), rng.zipf(1.1, 30_000):
         large.insert(array(batch), array(batch % 99, "i4"))
     vectors = ks.HashMap(key_shape=(3,))

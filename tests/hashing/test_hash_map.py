@@ -229,3 +229,11 @@ def test_results_are_copies(backend):
     m.clear()
     m.insert([[4, 5, 6], [7, 8, 9]], 0)
     assert (keys.tolist(), values.tolist(), size.tolist()) == ([[1, 2, 3]], [7], 1)
+
+
+def test_reads_before_the_first_write_need_no_64_bits_in_jax():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"):
+        keys = jax.numpy.array([1])
+        assert ks.HashMap().find(keys).found.tolist() == [False]
+        assert ks.Indexer().decode(keys).tolist() == [0]

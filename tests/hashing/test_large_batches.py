@@ -66,10 +66,12 @@ def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
 
 @pytest.mark.parametrize("reduce", ["last", "sum"])
 @pytest.mark.parametrize("fixed", [False, True])
-def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, reduce, fixed):
+def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, monkeypatch, reduce, fixed):
     """Too few for a sample to notice, but enough to overflow the bins that a GPU sorts them into."""
+    if fixed and backend.emulated:
+        monkeypatch.setattr("keysift.hashing.cuda._MOST_BINS", 32)  # So that this small a table takes two passes.
     keys, values, mask = rng.integers(0, 2 * n, 2 * n), rng.integers(0, 9, 2 * n).astype("f4"), rng.random(2 * n) < 0.95
-    keys[rng.random(2 * n) < 0.007] = 5
+    keys[rng.random(2 * n) < 0.006] = 5
     capacity = n + n // 5
     m = ks.HashMap(capacity, grow=not fixed)
     for part in (slice(0, n), slice(n, None)):
@@ -81,6 +83,16 @@ def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, re
     assert len(m) == len(expected) and bool(m.overflowed) == fixed
     backend.assert_same(m.items()[0], expected.index.to_numpy())
     backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
+
+
+def test_a_map_built_in_one_batch(backend, rng, n):
+    keys, values = rng.permutation(n // 2) << 8, rng.random(n // 2, np.float32)
+    m = ks.HashMap(n // 2)
+    m.insert(backend.array(keys), backend.array(values))
+    for _ in range(2):
+        backend.assert_same(m.get(backend.array(keys)), values)
+        assert len(m) == n // 2 and not m.contains(backend.array(keys + 1)).any()
+        m.freeze()
 
 
 @pytest.mark.parametrize("value_shape", [(), (2, 3)])

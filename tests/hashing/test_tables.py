@@ -141,7 +141,7 @@ def plan_everything(gpu, n):
         yield operations.LOOKUP.plan(gpu, (frozen, True, True), state, keys, None, None)
         yield operations.ERASE.plan(gpu, (geometry,), state, keys, None)
     yield operations.INSERT.plan(
-        gpu, (for_writing(packed, 2 * n, True), "last", False, False), state, Spec((n,), INT64), None, None
+        gpu, (for_writing(packed, n * 3 // 2, True), "last", False, False), state, Spec((n,), INT64), None, None
     )
     yield operations.REBUILD.plan(gpu, (geometry, frozen), state)
     yield operations.FORESEE.plan(gpu, (geometry, INT64), state, keys, None)
@@ -152,7 +152,7 @@ def plan_everything(gpu, n):
 
 
 def test_kernels_compile(offline_gpu):
-    list(plan_everything(offline_gpu, 10**6))
+    list(plan_everything(offline_gpu, 10**7))
     offline_gpu.assert_compiled_all("hashing")
 
 

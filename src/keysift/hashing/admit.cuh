@@ -42,7 +42,8 @@ __device__ __forceinline__ typename T::Batch admit(const T& table, const Call& c
     for_each(2 * n, [&](i64 entry) { scratch.seen[entry] = 0; });
     call.sync();
     after_scouts(call, n, [&](i64 i, bool live) {
-      if (live && waits(i)) scratch.where[i] = note_occurrence<T>(batch, i, T::tag_of(batch[i], call.seed), scratch.seen);
+      if (!live || !waits(i)) return;
+      scratch.where[i] = note_occurrence<T>(batch, i, T::tag_of(batch[i], call.seed), scratch.seen);
     });
     call.sync();
     for_each_by_warp(0, n, [&](i64 i, bool live) {

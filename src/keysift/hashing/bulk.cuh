@@ -1,5 +1,5 @@
-// Inserts a batch that is long beside its table without random access to memory: `begin_bulk`, two passes of `spread`
-// that sort (tag, payload) records by region, then `build`, which reads and writes each region once.
+// Inserts a batch that is long beside its table without random access to memory: `begin_bulk`, one or two passes of
+// `spread` that sort (tag, payload) records by region, then `build`, which reads and writes each region once.
 //
 // It serves the reductions of records that need no order: SUM of 4 or 8 bytes, and LAST where the payload holds the
 // mark. So a record that finds its bin full simply goes to the table at once.
@@ -21,24 +21,19 @@ struct Bins {
   i64 count, room;
 };
 
-// Whether a sample of the batch is mostly unmasked and nearly free of repeats. If not, inserting directly is cheaper:
-// frequent keys stay in the caches. All blocks take the same sample, and count the same distinct fingerprints in it.
+// Whether a sample of the batch is mostly unmasked, nearly free of repeats, and not in runs. If not, inserting directly
+// is cheaper, since keys come back while they are cached. All blocks take the same sample, and come to the same counts.
 template <class T> __device__ __forceinline__ bool suits_bulk(const Call& call, const typename T::Batch& batch) {
-  constexpr int SAMPLES = 2 * THREADS, SIZE = 2 * SAMPLES;
+  constexpr int SIZE = 4 * THREADS;
   __shared__ u32 seen[SIZE];
-  for (int entry = threadIdx.x; entry < SIZE; entry += THREADS) seen[entry] = 0;
-  __syncthreads();
-  int active = 0, distinct = 0;
-#pragma unroll
-  for (int sample = threadIdx.x; sample < SAMPLES; sample += THREADS) {
-    i64 stride = batch.size / SAMPLES, i = sample * stride + __umulhi(u32(mix(sample)), u32(stride));
-    u32 print = u32(T::tag_of(batch[i], call.seed) >> 32) | 1u << 31, entry = print, other = print;
-    if (batch.has(i))
-      while ((other = atomicCAS(seen + entry++ % SIZE, 0u, print)) && other != print) {}
-    active += __syncthreads_count(batch.has(i));
-    distinct += __syncthreads_count(!other);
-  }
-  return active >= SAMPLES * 3 / 4 && active - distinct <= SAMPLES / 64;
+  i64 stride = (batch.size - 1) / THREADS, i = threadIdx.x * stride + __umulhi(u32(mix(threadIdx.x)), u32(stride));
+  u32 print = u32(T::tag_of(batch[i], call.seed) >> 32) | 1u << 31, entry = print, other = 0;
+  bool active = batch.has(i), in_run = T::same_key(batch[i], batch[i + 1]);
+  for (int k = threadIdx.x; k < SIZE; k += THREADS) seen[k] = 0;
+  if (__syncthreads_count(active && !in_run) < THREADS * 2 / 3) return false;
+  if (active)
+    while ((other = atomicCAS(seen + entry++ % SIZE, 0u, print)) && other != print) {}
+  return __syncthreads_count(other != 0) <= THREADS / 64;
 }
 
 // The cursors of both passes are one array.
@@ -65,16 +60,15 @@ template <class T, Reduce REDUCE> __device__ __noinline__ bool bypass(Slots slot
   return claimed.fresh;
 }
 
-constexpr int MOST_BINS = 2 * THREADS;
-
-// The first pass sorts the batch into groups of `2^shift` regions; the second sorts each group into its regions. A block
-// orders a tile by bin in shared memory, and reserves a run in each bin through its cursor.
-template <class T, Reduce REDUCE, int ITEMS, bool SECOND>
-__global__ void __launch_bounds__(THREADS, ITEMS > 4 ? 2 : BLOCKS_AT_ONCE)
+// The first pass sorts the batch into groups of `2^shift` regions; the second, unless `shift` is zero, sorts each group
+// into its regions. A block orders a tile by bin in shared memory, and reserves a run in each bin through its cursor.
+// Each thread holds ITEMS records and looks after BINS bins.
+template <class T, Reduce REDUCE, int ITEMS, int BINS, bool SECOND>
+__global__ void __launch_bounds__(THREADS, 2)
     spread(T table, typename T::Batch batch, Source<typename T::Value> values, Job* job, Bins groups, Bins regions,
            i64 shift) {
   constexpr int TILE = ITEMS * THREADS;
-  __shared__ u32 starts[MOST_BINS], offsets[MOST_BINS], partial[WARP];
+  __shared__ u32 starts[BINS * THREADS], offsets[BINS * THREADS], partial[WARP];
   Slot* staged = dynamic_shared<Slot>();
   await_previous_kernel();
   if (!job->chosen) return;
@@ -93,34 +87,43 @@ __global__ void __launch_bounds__(THREADS, ITEMS > 4 ? 2 : BLOCKS_AT_ONCE)
     i64 end = SECOND ? min(i64(groups.cursors[group]), groups.room) : batch.size;
     if (begin >= end) continue;
 
+    // All loads come before any use, so that they are in flight together.
+    u32 length = min(end - begin, i64(TILE)), ranks[ITEMS];
     Slot records[ITEMS];
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      i64 i = min(begin + k * THREADS + threadIdx.x, end - 1);
-      u64 mark = REDUCE == LAST ? mark_for<LAST>(call, i, end) : 0;
+      i64 i = begin + min(k * THREADS + threadIdx.x, length - 1);
       if (SECOND) records[k] = groups.records[group * groups.room + i];
-      else records[k] = {T::tag_of(batch[i], call.seed), mark << 32 | values[i]};
+      else records[k] = {T::word_of(batch[i], 0), values[i]};
     }
-    starts[threadIdx.x] = starts[THREADS + threadIdx.x] = 0;
+#pragma unroll
+    for (int b = 0; b < BINS; ++b) starts[b * THREADS + threadIdx.x] = 0;
     __syncthreads();
-    u32 ranks[ITEMS];
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
-      i64 i = begin + k * THREADS + threadIdx.x;
-      ranks[k] = i < end && (SECOND || batch.has(i)) ? atomicAdd(starts + bin_of(records[k].tag), 1u) : TILE;
+      u32 j = k * THREADS + threadIdx.x;
+      if (!SECOND) records[k].tag = mix(records[k].tag ^ call.seed);
+      if (!SECOND && REDUCE == LAST) records[k].payload |= u64(mark_for<LAST>(call, begin + j, end)) << 32;
+      ranks[k] = j < length && (SECOND || batch.has(begin + j)) ? atomicAdd(starts + bin_of(records[k].tag), 1u) : TILE;
     }
     __syncthreads();
 
-    u32 low = starts[threadIdx.x], high = starts[THREADS + threadIdx.x];
-    u32 low_run = low ? atomicAdd(to.cursors + first_bin + threadIdx.x, low) : 0;
-    u32 high_run = high ? atomicAdd(to.cursors + first_bin + THREADS + threadIdx.x, high) : 0;
-    Scanned<u32> scanned = block_scan(low + high, partial);
-    starts[threadIdx.x] = scanned.before, starts[THREADS + threadIdx.x] = scanned.before + low;
+    u32 runs[BINS], sum = 0;
+#pragma unroll
+    for (int b = 0; b < BINS; ++b) {
+      u32 bin = b * THREADS + threadIdx.x, count = starts[bin];
+      runs[b] = count ? atomicAdd(to.cursors + first_bin + bin, count) : 0;
+      starts[bin] = sum, sum += count;
+    }
+    Scanned<u32> scanned = block_scan(sum, partial);
+#pragma unroll
+    for (int b = 0; b < BINS; ++b) starts[b * THREADS + threadIdx.x] += scanned.before;
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k)
       if (ranks[k] < TILE) staged[starts[bin_of(records[k].tag)] + ranks[k]] = records[k];
-    offsets[threadIdx.x] = low_run - scanned.before, offsets[THREADS + threadIdx.x] = high_run - scanned.before - low;
+#pragma unroll
+    for (int b = 0; b < BINS; ++b) offsets[b * THREADS + threadIdx.x] = runs[b] - starts[b * THREADS + threadIdx.x];
     __syncthreads();
 
     for (u32 j = threadIdx.x; j < scanned.total; j += THREADS) {
@@ -133,53 +136,63 @@ __global__ void __launch_bounds__(THREADS, ITEMS > 4 ? 2 : BLOCKS_AT_ONCE)
   add_up(&table.header->count, added);
 }
 
-// A block owns a region at a time. The spare slots belong to none.
-template <class T, Reduce REDUCE>
-__global__ void __launch_bounds__(Region::THREADS) build(T table, Job* job, Bins regions) {
+constexpr int BUILDERS = 256;
+
+// A block owns a region at a time, and inserts into it in shared memory as `Slots::claim` does. The spare slots belong
+// to no region.
+template <class T, Reduce REDUCE> __global__ void __launch_bounds__(BUILDERS) build(T table, Job* job, Bins regions) {
   using V = typename T::ValueType;
-  constexpr int AHEAD = 3;
-  __shared__ Region built;
+  constexpr int EACH = REGION / BUILDERS, AHEAD = 768 / BUILDERS;
+  __shared__ u64 tags[REGION], payloads[REGION];
+  const Slots& slots = table.slots;
   await_previous_kernel();
   if (!job->chosen) return;
   bool touched = job->touched;
   u32 added = 0;
+
+  // Called by whole warps. The loop does nothing but probe, because each warp stays in it until its last lane is done.
+  auto insert = [&](Slot record, bool live) {
+    if (live && Slots::is_spare(record.tag)) added += bypass<T, REDUCE>(slots, job, record), live = false;
+    u32 home = u32(record.tag) & (REGION - 2), slot = home;
+    u64 wanted = record.tag & slots.tag_bits, seen = 0;
+    while (live && (seen = atomicCAS(tags + slot % REGION, 0ull, wanted)) && (seen & slots.tag_bits) != wanted)
+      if (++slot == 2 * REGION) __trap();
+    __syncwarp();
+    if (!live) return;
+    added += !seen;
+    u32* filter = reinterpret_cast<u32*>(tags + home + slots.filter_half(wanted)) + 1;
+    if (!seen && slot > home + 1) atomicOr(filter, u32(slots.filter_bit(wanted) >> 32));
+    u64* payload = payloads + slot % REGION;
+    if constexpr (REDUCE == LAST) atomicMax(payload, record.payload);
+    else atomicAdd(reinterpret_cast<V*>(payload), bit_cast<V>(Bits<V>(record.payload)));
+  };
+
   for (i64 region = blockIdx.x; region < regions.count; region += gridDim.x) {
-    u32 length = min(i64(regions.cursors[region]), regions.room);
-    Slot old[Region::EACH], ahead[AHEAD];
-#pragma unroll
-    for (int k = 0; k < Region::EACH; ++k)
-      old[k] = touched ? table.slots.at[region * REGION + k * Region::THREADS + threadIdx.x] : Slot{0, 0};
+    Slot* own = slots.at + region * REGION + threadIdx.x;
     const Slot* records = regions.records + region * regions.room;
+    u32 length = min(i64(regions.cursors[region]), regions.room);
+    Slot old[EACH], ahead[AHEAD] = {};
+#pragma unroll
+    for (int k = 0; k < EACH; ++k) old[k] = touched ? own[k * BUILDERS] : Slot{0, 0};
     auto load_from = [&](u32 start) {
 #pragma unroll
       for (int k = 0; k < AHEAD; ++k)
-        if (u32 j = start + k * Region::THREADS + threadIdx.x; j < length) ahead[k] = records[j];
+        if (u32 j = start + k * BUILDERS + threadIdx.x; j < length) ahead[k] = records[j];
     };
     load_from(0);
 #pragma unroll
-    for (int k = 0; k < Region::EACH; ++k) {
-      built.tags[k * Region::THREADS + threadIdx.x] = old[k].tag;
-      built.payloads[k * Region::THREADS + threadIdx.x] = old[k].payload;
-    }
+    for (int k = 0; k < EACH; ++k)
+      tags[k * BUILDERS + threadIdx.x] = old[k].tag, payloads[k * BUILDERS + threadIdx.x] = old[k].payload;
     __syncthreads();
-    for (u32 start = 0; start < length; load_from(start += AHEAD * Region::THREADS)) {
+    for (u32 start = 0; start < length; load_from(start += AHEAD * BUILDERS)) {
 #pragma unroll
-      for (int k = 0; k < AHEAD; ++k) {
-        bool live = start + k * Region::THREADS + threadIdx.x < length;
-        if (live && Slots::is_spare(ahead[k].tag)) {
-          added += bypass<T, REDUCE>(table.slots, job, ahead[k]);
-        } else if (live) {
-          Claimed claimed = built.claim<false>(table.slots, ahead[k].tag);
-          u64* payload = built.payloads + claimed.slot;
-          if constexpr (REDUCE == LAST) atomicMax(payload, ahead[k].payload);
-          else atomicAdd(reinterpret_cast<V*>(payload), bit_cast<V>(Bits<V>(ahead[k].payload)));
-          added += claimed.fresh;
-        }
-        __syncwarp();
-      }
+      for (int k = 0; k < AHEAD; ++k)
+        if (u32 j = start + k * BUILDERS + threadIdx.x; j - lane_index() < length) insert(ahead[k], j < length);
     }
     __syncthreads();
-    built.store(table.slots, region);
+#pragma unroll
+    for (int k = 0; k < EACH; ++k)
+      own[k * BUILDERS] = {tags[k * BUILDERS + threadIdx.x], payloads[k * BUILDERS + threadIdx.x]};
   }
   add_up(&table.header->count, added);
 }

@@ -205,5 +205,11 @@ def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:
         _copy(target[new.offsets.values :][: count * value_bytes], source[old.offsets.values :])
 
 
-def list_entries(options: Any, state: Buffer, keys: Buffer, values: Buffer) -> None:
-    cpu_keys.list_entries(_table(as_geometry(options[0]), state), keys.address, values.address)
+def list_keys(options: Any, state: Buffer, keys: Buffer) -> None:
+    cpu_keys.list_keys(_table(as_geometry(options[0]), state), keys.address)
+    if len(keys.shape) == 1:
+        numbers = keys.view(f"i{keys.dtype.size}") if keys.dtype.is_float else keys.numbers
+        numbers.sort()
+        if keys.dtype.is_float:  # As integers, negative floats come in reverse. NaN is positive, and so last.
+            negative = numbers[: np.searchsorted(numbers, 0)]
+            negative[:] = negative[::-1]

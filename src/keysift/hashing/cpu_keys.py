@@ -213,12 +213,11 @@ def rebuild(part: int, parts: int, old: Table, new: Table, kept: int) -> None:
 
 
 @jit.kernel
-def list_entries(table: Table, keys: int, values: int) -> None:
+def list_keys(table: Table, keys: int) -> None:
     listed = 0
     for slot in range(table.size + SPARE_SLOTS):
         if t.tag_in(table, slot):
             word = t.mix(t.whole_tag(table, slot), t.INVERSE_MULTIPLIER) ^ table.seed
             for k in range(table.key_width):
                 write(t.key_at(table, keys, listed), k, table.key_size, word >> 8 * table.key_size * k)
-            write(values, listed, table.value_size, t.payload_in(table, slot))
             listed += 1

@@ -15,7 +15,9 @@ from keysift.sorting.cuda import plan_sort
 _THREADS = 512
 _MOST_BLOCKS = 1024
 """As in phases.cuh."""
-_MOST_BINS = 1024
+_MOST_BINS = 4 * _THREADS
+"""That one pass of `spread` sorts into."""
+_BUILDERS = 256
 """As in bulk.cuh."""
 _WAVES = 8
 """Of blocks that loop: enough to even out their speeds, and few enough to end at once when there is nothing to do."""
@@ -53,6 +55,11 @@ def _scratch_fields(layout: Layout, n: int, needs_where: bool, admits: bool) -> 
     return lambda at: (at + tallies, at + where, at + firsts, at + ranks, at + seen, at + admitted)
 
 
+def _index_bits(source: Spec | None) -> int:
+    """The field of a `Source`."""
+    return -1 if source and source.size > 1 else 0
+
+
 def _cooperative(gpu: Gpu, path: str, name: str, work: int) -> Launch:
     (kernel,) = gpu.load(f"hashing/{path}", name)
     blocks = min(ceil_div(work, _THREADS), kernel.resident_blocks(_THREADS), _MOST_BLOCKS)
@@ -65,26 +72,26 @@ def _unpack(fields: Any, keys: Spec) -> tuple[Geometry, Schema, Fields, int]:
 
 
 def plan_clear(gpu: Gpu, options: Any, table: Spec) -> Plan:
-    offsets = as_geometry(options[0]).offsets
+    nbytes = table.nbytes
     set_seed = gpu.load("hashing/upkeep.cuh", "set_seed")[0].configure(1, 1)
 
     def launch(stream: int, workspace: int, table: int, seed: int) -> None:
-        gpu.fill(stream, table, 0, offsets.keys)
-        gpu.fill(stream, table + offsets.values, 0, offsets.end - offsets.values)
+        gpu.fill(stream, table, 0, nbytes)
         set_seed(stream, table, seed)
 
     return Plan(launch)
 
 
 def plan_lookup(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None) -> Plan:
-    _, schema, fields, n = _unpack(options[0], keys)
-    (kernel,) = gpu.load("hashing/lookup.cuh", f"lookup<{_table_type(schema)}>")
-    run, period = kernel.configure(ceil_div(n, 256), 256), default.size if default else 0
+    geometry, schema, fields, n = _unpack(options[0], keys)
+    (kernel,) = gpu.load("hashing/lookup.cuh", f"lookup<{_table_type(schema)}, {str(geometry.frozen).lower()}>")
+    run, index_bits = kernel.configure(ceil_div(n, 256), 256), _index_bits(default)
+    for_each_key = int(default is not None and default.size > schema.value_width)
 
     def launch(
         stream: int, workspace: int, table: int, keys: int, mask: int, default: int, values: int, found: int, bits: int
     ) -> None:
-        run(stream, *fields(table), keys, mask, n, default, period, bits, values, found)
+        run(stream, *fields(table), keys, mask, n, default, index_bits, bits, for_each_key, values, found)
 
     return Plan(launch)
 
@@ -107,48 +114,53 @@ def plan_insert(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | No
     reduce, wants_won, ordered = options[1:]
     compares, adds_floats = reduce in ("min", "max"), reduce == "sum" and schema.value.is_float
     value = schema.value if compares or adds_floats else None
-    arguments, period = f"{_table_type(schema, value)}, {_REDUCE[reduce]}", values.size if values else 0
+    arguments, index_bits = f"{_table_type(schema, value)}, {_REDUCE[reduce]}", _index_bits(values)
     if (compares and schema.value_width > 1) or (adds_floats and (ordered or schema.value.size == 2)):
-        return _plan_fold(gpu, geometry, n, arguments, period)
+        return _plan_fold(gpu, geometry, n, arguments, index_bits)
 
     overwrites = reduce == "last" and schema.packed and not wants_won
     adds_in_slots = reduce == "sum" and not schema.in_rows
     if (overwrites or (adds_in_slots and schema.value.size >= 4)) and _suits_bulk(gpu, geometry, n):
-        return _plan_bulk(gpu, geometry, n, arguments, period)
+        return _plan_bulk(gpu, geometry, n, arguments, index_bits)
 
     run = _cooperative(gpu, "insert.cuh", f"insert<{arguments}>", n * schema.value_width)
     layout = Layout()
     scratch = _scratch_fields(layout, n, not (overwrites or adds_in_slots), geometry.fixed)
 
     def launch(stream: int, workspace: int, table: int, keys: int, mask: int, values: int, won: int, bits: int) -> None:
-        run(stream, *fields(table), keys, mask, n, *scratch(workspace), values, period, bits, won)
+        run(stream, *fields(table), keys, mask, n, *scratch(workspace), values, index_bits, bits, won)
 
     return Plan(launch, layout.nbytes)
 
 
 def _suits_bulk(gpu: Gpu, geometry: Geometry, n: int) -> bool:
-    """Whether a pass over the whole table costs less than a random access for each key."""
-    uncached = geometry.slots * SLOT_BYTES > gpu.l2_bytes
-    return uncached and 4 * n >= geometry.slots and geometry.regions <= _MOST_BINS**2
+    """Whether a pass over the whole table, and the launches, cost less than a random access for each key."""
+    keys_worth_the_launches = 2500 * gpu.multiprocessors
+    pays = n >= geometry.slots // 4 + keys_worth_the_launches and geometry.slots * SLOT_BYTES > gpu.l2_bytes // 4
+    return pays and geometry.regions <= _MOST_BINS**2
 
 
-def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int) -> Plan:
+def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, index_bits: int) -> Plan:
     items, regions, fields = 8 if gpu.max_shared >= 96 << 10 else 4, geometry.regions, _table_fields(geometry)
-    shift = ((regions - 1).bit_length() + 1) // 2
+    shift = 0 if regions <= _MOST_BINS else ((regions - 1).bit_length() + 1) // 2
     groups = ceil_div(regions, 1 << shift)
-    group_room, region_room = _room_for(n * 2**shift / regions), _room_for(n / regions)
+    group_room, region_room = _room_for(n * 2**shift / regions) if shift else 0, _room_for(n / regions)
+    tile = items * _THREADS
+
+    def looping(name: str, blocks: int, threads: int, shared: int = 0) -> Launch:
+        (kernel,) = gpu.load("hashing/bulk.cuh", name)
+        blocks = min(blocks, _WAVES * kernel.resident_blocks(threads, shared))
+        return kernel.configure(blocks, threads, shared=shared, overlap=True)
+
+    def spread(bins: int, second: str, tiles: int) -> Launch:
+        name = f"spread<{arguments}, {items}, {ceil_div(bins, _THREADS)}, {second}>"
+        return looping(name, tiles, _THREADS, tile * SLOT_BYTES)
 
     begin = _cooperative(gpu, "bulk.cuh", f"begin_bulk<{arguments}>", n)
-    names = [f"spread<{arguments}, {items}, {second}>" for second in ("false", "true")]
-    *spreads, builder = gpu.load("hashing/bulk.cuh", *names, f"build<{arguments}>")
-    tile, shared = items * _THREADS, items * _THREADS * SLOT_BYTES
-    first, second = (
-        kernel.configure(
-            min(tiles, _WAVES * kernel.resident_blocks(_THREADS, shared)), _THREADS, shared=shared, overlap=True
-        )
-        for kernel, tiles in zip(spreads, (ceil_div(n, tile), groups * ceil_div(group_room, tile)), strict=True)
-    )
-    build = builder.configure(min(regions, _WAVES * builder.resident_blocks(256)), 256, overlap=True)
+    passes = [spread(groups, "false", ceil_div(n, tile))]
+    if shift:
+        passes.append(spread(1 << shift, "true", groups * ceil_div(group_room, tile)))
+    build = looping(f"build<{arguments}>", regions, _BUILDERS)
 
     layout = Layout()
     job, cursors = layout.add(64), layout.add(4 * (groups + regions))
@@ -158,12 +170,12 @@ def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int
     by_region = layout.add(regions * region_room * SLOT_BYTES)
 
     def launch(stream: int, at: int, table: int, keys: int, mask: int, values: int, won: int, bits: int) -> None:
-        batch, source = (*fields(table), keys, mask, n), (values, period, bits)
-        group_bins = at + by_group, at + cursors, groups, group_room
+        batch, source = (*fields(table), keys, mask, n), (values, index_bits, bits)
         region_bins = at + by_region, at + cursors + 4 * groups, regions, region_room
+        group_bins = (at + by_group, at + cursors, groups, group_room) if shift else region_bins
         begin(stream, *batch, *scratch(at), *source, at + job, at + cursors, groups + regions)
-        first(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
-        second(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
+        for run in passes:
+            run(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
         build(stream, *fields(table), at + job, *region_bins)
 
     return Plan(launch, layout.nbytes)
@@ -174,7 +186,7 @@ def _room_for(mean: float) -> int:
     return 2 * math.ceil((mean + 6 * math.sqrt(mean)) / 2)
 
 
-def _plan_fold(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int) -> Plan:
+def _plan_fold(gpu: Gpu, geometry: Geometry, n: int, arguments: str, index_bits: int) -> Plan:
     schema, fields = geometry.schema, _table_fields(geometry)
     locate = _cooperative(gpu, "fold.cuh", f"locate<{_table_type(schema)}>", n)
     sort = plan_sort(gpu, 1, n, 8, 4)
@@ -188,7 +200,7 @@ def _plan_fold(gpu: Gpu, geometry: Geometry, n: int, arguments: str, period: int
         tallies, cells, *rest = scratch(workspace)
         locate(stream, *fields(table), keys, mask, n, tallies, cells, *rest)
         sort.launch(stream, workspace + sorting, cells, 0, cells, workspace + positions)
-        fold(stream, *fields(table), tallies, cells, workspace + positions, n, values, period, bits)
+        fold(stream, *fields(table), tallies, cells, workspace + positions, n, values, index_bits, bits)
 
     return Plan(launch, layout.nbytes)
 
@@ -220,29 +232,32 @@ def plan_foresee(gpu: Gpu, options: Any, table: Spec, keys: Spec, mask: Spec | N
 
 def plan_rebuild(gpu: Gpu, options: Any, table: Spec) -> Plan:
     old, new = map(as_geometry, options)
-    (kernel,) = gpu.load("hashing/upkeep.cuh", "rebuild")
+    (kernel,) = gpu.load("hashing/upkeep.cuh", f"rebuild<{str(new.frozen).lower()}>")
     run, kept = kernel.configure(new.regions, 256), to_signed(new.schema.payload_bits)
     old_fields, new_fields, source, target = _table_fields(old), _table_fields(new), old.offsets, new.offsets
-    key_bytes = min(source.values - source.keys, target.values - target.keys)
-    value_bytes = min(source.end - source.values, target.end - target.values)
+    parts = [
+        (0, 0, target.marks, target.keys),
+        (source.keys, source.values, target.keys, target.values),
+        (source.values, source.end, target.values, target.end),
+    ]
 
     def launch(stream: int, workspace: int, table: int, rebuilt: int) -> None:
         run(stream, *old_fields(table)[:6], *new_fields(rebuilt)[:6], kept)
-        gpu.fill(stream, rebuilt + target.marks, 0, target.keys - target.marks)
-        gpu.copy(stream, rebuilt + target.keys, table + source.keys, key_bytes)
-        gpu.copy(stream, rebuilt + target.values, table + source.values, value_bytes)
-        gpu.fill(stream, rebuilt + target.values + value_bytes, 0, target.end - target.values - value_bytes)
+        for old_begin, old_end, begin, end in parts:
+            copied = min(old_end - old_begin, end - begin)
+            gpu.copy(stream, rebuilt + begin, table + old_begin, copied)
+            gpu.fill(stream, rebuilt + begin + copied, 0, end - begin - copied)
 
     return Plan(launch)
 
 
-def plan_list_entries(gpu: Gpu, options: Any, table: Spec) -> Plan:
+def plan_list_keys(gpu: Gpu, options: Any, table: Spec) -> Plan:
     geometry = as_geometry(options[0])
-    (kernel,) = gpu.load("hashing/upkeep.cuh", f"list_entries<{_table_type(geometry.schema)}>")
+    (kernel,) = gpu.load("hashing/upkeep.cuh", f"list_keys<{_table_type(geometry.schema)}>")
     run, fields = kernel.configure(ceil_div(geometry.slots + SPARE_SLOTS, 256), 256), _table_fields(geometry)
 
-    def launch(stream: int, workspace: int, table: int, keys: int, values: int) -> None:
+    def launch(stream: int, workspace: int, table: int, keys: int) -> None:
         gpu.fill(stream, workspace, 0, 8)
-        run(stream, *fields(table), workspace, keys, values)
+        run(stream, *fields(table), workspace, keys)
 
     return Plan(launch, 8)

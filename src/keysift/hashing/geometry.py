@@ -4,8 +4,9 @@ A table is one array: a header, the slots, and as needed marks, keys and values.
 
 A **slot** is a 64-bit tag and a 64-bit payload; two make a bucket, which is one 32-byte read. The **tag** is the key
 through a seeded bijection; for a key of more than 8 bytes it is a hash, and the key itself is compared too. Its top
-bits choose a **region** of 1,024 slots and its low bits a bucket there, from which probing is linear and wraps within
-the region. So regions can be built apart: by a block in shared memory, or by a CPU thread without atomics.
+bits choose a **region** of 1,024 slots and its low bits a bucket there. Probing is linear (a frozen table on a GPU has
+its own order) and wraps within the region. So regions can be built apart: by a block in shared memory, or by a CPU
+thread without atomics.
 
 | table | payload | beside the slots |
 |---|---|---|

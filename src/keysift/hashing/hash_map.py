@@ -11,7 +11,7 @@ from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.table import Table
-from keysift.runtime.dtypes import BOOL, INT64, DType
+from keysift.runtime.dtypes import BOOL, DType
 
 
 class Found(NamedTuple):
@@ -57,7 +57,7 @@ class HashMap(KeyedContainer):
             self._allocate_early()
 
     def _schema(self, place: Place, key: DType) -> Schema:
-        return Schema(key, self._key_shape, self._value or INT64, self._value_shape or ())
+        return Schema(key, self._key_shape, self._value or place.index_dtype, self._value_shape or ())
 
     @writes
     def insert(
@@ -192,7 +192,7 @@ class HashMap(KeyedContainer):
             count = arguments.saved_length(place, keys, "keys", restored._key, restored._key_shape)
             if arguments.saved_length(place, values, "values", restored._value, restored._value_shape) != count:
                 raise ValueError(f"there are {count} saved keys but {len(values)} values")
-            restored.insert(keys, values)
+            restored._refill(restored.insert, keys, values)
         elif restored._value is not None:
             restored._allocate_early()
         restored._finish_restoring(settings, count if contents else 0)

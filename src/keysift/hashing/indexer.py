@@ -183,7 +183,7 @@ class Indexer(KeyedContainer):
             if place is None or set(contents) != {"keys"}:
                 raise ValueError(f"a saved Indexer has keys alone, got {sorted(contents)}")
             count = arguments.saved_length(place, contents["keys"], "keys", restored._key, restored._key_shape)
-            restored.insert(contents["keys"])
+            restored._refill(restored.insert, contents["keys"])
         else:
             restored._allocate_early()
         restored._finish_restoring(settings, count if contents else 0)

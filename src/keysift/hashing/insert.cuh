@@ -17,14 +17,14 @@ __device__ __forceinline__ void claim_cells(const T& table, const Call& call, co
   } else {
     u32 added = 0;
     after_scouts(call, batch.size, [&](i64 turn, bool live) {
+      if (!live) return;
       i64 i = BACKWARDS ? batch.size - 1 - turn : turn;
-      u64 payload = live ? first(i) : 0;
-      Claimed claimed = claim_once_a_run<T>(batch, i, BACKWARDS ? -1 : 1, live, 0, [&] {
-        return table.slots.claim(T::tag_of(batch[i], call.seed), payload);
-      });
+      u64 payload = first(i);
+      Claimed claimed = {NONE, 0, false};
+      if (batch.has(i)) claimed = table.slots.claim(T::tag_of(batch[i], call.seed), payload);
       if (claimed.fresh && claimed.payload != payload) table.slots.at[claimed.slot].payload = payload;
       added += claimed.fresh;
-      if (live) emit(i, claimed.slot, claimed.fresh);
+      emit(i, claimed.slot, claimed.fresh);
     });
     add_up(&table.header->count, added);
   }
@@ -50,11 +50,9 @@ __device__ __forceinline__ void overwrite(const T& table, const Call& call, cons
   u32 added = 0;
   after_scouts(call, n, [&](i64 turn, bool live) {
     i64 i = n - 1 - turn;
-    u64 mine = live ? u64(mark_for<LAST>(call, i, n)) << 32 | values[i] : 0;
-    Claimed claimed = claim_once_a_run<T>(batch, i, -1, live, mine, [&] {
-      return table.slots.claim(T::tag_of(batch[i], call.seed), mine);
-    });
-    if (claimed.slot == NONE) return;
+    if (!live || !batch.has(i)) return;
+    u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
+    Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine);
     if (claimed.payload < mine) atomicMax(&table.slots.at[claimed.slot].payload, mine);
     added += claimed.fresh;
     if (won) scratch.where[i] = claimed.slot;
@@ -106,9 +104,7 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   auto for_each_challenger = [&](auto visit) {
     after_scouts(call, n, [&](i64 turn, bool live) {
       i64 i = REDUCE == LAST ? n - 1 - turn : turn, where = live ? scratch.where[i] : NONE;
-      // Where the order alone decides, a position yields to a neighbour with its key that is ahead of it.
-      bool yields = __shfl_up_sync(ALL_LANES, where, 1) >> 1 == where >> 1 && lane_index() && !COMPARES;
-      if (where >= 0 && where % 2 == 0 && !yields) visit(i, where / 2);
+      if (where >= 0 && where % 2 == 0) visit(i, where / 2);
     });
     call.sync();
   };

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keysift.arrays import Array, Place, as_count, as_dtype, place_on, require_numbers
@@ -12,7 +12,9 @@ from keysift.errors import FrozenError
 from keysift.hashing.arguments import as_item_shape, take_keys, take_queries
 from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
 from keysift.hashing.table import Table
-from keysift.runtime.dtypes import BOOL, INT32, INT64, DType
+from keysift.runtime.dtypes import BOOL, INT32, DType
+
+_RESTORED_AT_ONCE = 1 << 20
 
 
 class KeyedContainer(Container):
@@ -81,7 +83,7 @@ class KeyedContainer(Container):
     def _empty_table(self, place: Place | None = None, key: DType | None = None) -> Table:
         """A stand-in, for reads before the first write."""
         place = place or self._idle_place()
-        return Table.create(place, self._schema(place, key or self._key or INT64), 0)
+        return Table.create(place, self._schema(place, key or self._key or place.index_dtype), 0)
 
     def _idle_place(self) -> Place:
         return self._place or place_on(self._library or "numpy", "cpu")
@@ -109,6 +111,15 @@ class KeyedContainer(Container):
             "frozen": self._frozen,
             "overflowed": bool(self.overflowed),
         }
+
+    def _refill(self, insert: Callable[..., Any], *arrays: Array) -> None:
+        """Inserts saved entries in slices, so that their workspace stays small beside them."""
+        count, capacity = len(arrays[0]), self._capacity
+        if self._grow:
+            self._capacity = max(capacity, count)
+        for start in range(0, max(count, 1), _RESTORED_AT_ONCE):
+            insert(*(array[start : start + _RESTORED_AT_ONCE] for array in arrays))
+        self._capacity = capacity
 
     def _finish_restoring(self, settings: dict[str, Any], count: int) -> None:
         """After the saved entries were inserted."""

@@ -3,13 +3,15 @@
 #include "hashing/table.cuh"
 
 // One thread finds each key; a warp then copies the vectors of its 32 keys together. Either output may be null.
-template <class T>
+// `missing` is for all keys alike, unless `for_each_key`.
+template <class T, bool FROZEN>
 __global__ void __launch_bounds__(256) lookup(T table, typename T::Batch batch, Source<typename T::Value> missing,
-                                              typename T::Value* values, u8* found) {
+                                              i64 for_each_key, typename T::Value* values, u8* found) {
   using Value = typename T::Value;
   i64 i = thread_in_grid();
   Found entry = {NONE, 0};
-  if (i < batch.size && batch.has(i)) entry = table.find(batch[i], T::tag_of(batch[i], table.header->seed));
+  if (i < batch.size && batch.has(i))
+    entry = table.template find<FROZEN>(batch[i], T::tag_of(batch[i], table.header->seed));
   bool present = entry.slot != NONE;
   if (found && i < batch.size) found[i] = present;
   if (!values) return;
@@ -21,7 +23,8 @@ __global__ void __launch_bounds__(256) lookup(T table, typename T::Batch batch, 
     for (i64 element = lane_index(); element < i64(WARP) * T::VALUES; element += WARP) {
       i64 from = __shfl_sync(ALL_LANES, row, int(element / T::VALUES)), to = first * T::VALUES + element;
       if (to >= batch.size * T::VALUES) continue;
-      values[to] = from == NONE ? missing[to] : table.value_in(from)[element % T::VALUES];
+      i64 column = element % T::VALUES;
+      values[to] = from == NONE ? missing[for_each_key ? to : column] : table.value_in(from)[column];
     }
   } else if (i < batch.size) {
     if (!present) values[i] = missing[i];

@@ -13,20 +13,18 @@ __device__ __forceinline__ void claim_rows(const T& table, const Call& call, con
                                            const Scratch& scratch) {
   u32 led = 0;
   after_scouts(call, batch.size, [&](i64 i, bool live) {
-    u64 mine = payload_of_row(call.count + i);
-    // The first payload, not the tag, says which wide key a slot is for.
-    auto is_key = [&](i64 slot, u64& payload) {
-      if (!T::WIDE) return true;
-      if (!payload) payload = atomicCAS(&table.slots.at[slot].payload, 0ull, mine);
-      if (!payload) payload = mine;
-      i64 row = row_of_payload(payload);
-      return payload == mine || T::same_key(batch[i], row < call.count ? table.key_in(row) : batch[row - call.count]);
-    };
-    Claimed claimed = claim_once_a_run<T>(batch, i, 1, live, mine, [&] {
-      return table.slots.claim(T::tag_of(batch[i], call.seed), mine, is_key);
-    });
     bool leads = false;
-    if (claimed.slot != NONE) {
+    if (live && batch.has(i)) {
+      u64 mine = payload_of_row(call.count + i);
+      // The first payload, not the tag, says which wide key a slot is for.
+      auto is_key = [&](i64 slot, u64& payload) {
+        if (!T::WIDE) return true;
+        if (!payload) payload = atomicCAS(&table.slots.at[slot].payload, 0ull, mine);
+        if (!payload) payload = mine;
+        i64 row = row_of_payload(payload);
+        return payload == mine || T::same_key(batch[i], row < call.count ? table.key_in(row) : batch[row - call.count]);
+      };
+      Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine, is_key);
       u64 rival = claimed.payload < mine ? atomicMax(&table.slots.at[claimed.slot].payload, mine) : claimed.payload;
       i64 row = row_of_payload(rival);
       leads = rival <= mine;

@@ -66,7 +66,7 @@ def _rebuild_results(options: Any, table: Spec) -> Results:
 def _list_results(options: Any, table: Spec) -> Results:
     geometry, count = options
     schema = as_geometry(geometry).schema
-    return [Spec((count, *schema.key_shape), schema.key), Spec((count,), schema.value)]
+    return [Spec((count, *schema.key_shape), schema.key)]
 
 
 def _operation(name: str, results: Callable[..., Results]) -> Operation:
@@ -86,4 +86,5 @@ ERASE = _operation("erase", _no_results)
 FORESEE = _operation("foresee", _foresee_results)
 """The count plus the batch's length, if that is within the capacity; else `~estimate` of the count after the write."""
 REBUILD = _operation("rebuild", _rebuild_results)
-LIST = _operation("list_entries", _list_results)
+LIST = _operation("list_keys", _list_results)
+"""Of a table without rows. In any order; but ascending, if they are scalars in host memory."""

@@ -63,26 +63,6 @@ template <class Visit> __device__ __forceinline__ void after_scouts(const Call& 
   }
 }
 
-// `claim()` for a whole warp, at positions `i` in turn, `step` apart. Of neighbours with one key only the first claims:
-// scouts cannot settle the runs of a sorted batch. The others get its slot, and count on it to raise the payload to
-// `offer` if it is lower. A position that is not live or is masked gets NONE.
-template <class T, class Claim>
-__device__ __forceinline__ Claimed claim_once_a_run(const typename T::Batch& batch, i64 i, int step, bool live,
-                                                    u64 offer, Claim claim) {
-  bool active = live && batch.has(i);
-  bool follows = active && lane_index() && batch.has(i - step) && T::same_key(batch[i], batch[i - step]);
-  u32 heads = __ballot_sync(ALL_LANES, !follows);
-  Claimed claimed = {NONE, 0, false};
-  if (active && !follows) claimed = claim();
-  if (heads != ALL_LANES) {
-    int head = WARP - 1 - __clz(heads & (2 * lanes_below() + 1));
-    i64 slot = __shfl_sync(ALL_LANES, claimed.slot, head);
-    u64 payload = __shfl_sync(ALL_LANES, max(claimed.payload, offer), head);
-    if (follows) claimed = {slot, payload, false};
-  }
-  return claimed;
-}
-
 // Adds all threads' numbers to `*total`, with one atomic for each block.
 __device__ __forceinline__ void add_up(u64* total, u32 number) {
   __shared__ u32 scratch[WARP];

@@ -96,5 +96,5 @@ def select(place: Place, table: Array, ids: Array, axis: int, default: Any) -> A
     if rows == 0:
         return place.copy(place.broadcast(default, shape))
     valid = (flat >= 0) & (flat < rows)
-    chosen = place.select(table, flat * valid, axis).reshape(shape)
+    chosen = place.select(table, place.where(valid, flat, place.full((), 0, place.dtype(flat))), axis).reshape(shape)
     return place.where(valid.reshape((*ids.shape, *[1] * len(after))), chosen, default)

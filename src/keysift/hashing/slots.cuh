@@ -81,20 +81,23 @@ struct Slots {
     return is_spare(tag) ? size + 2 * (tag >> 60) : i64(region_of(tag)) * REGION + home_in_region(tag);
   }
 
-  // The tag of a taken slot. A region that drops the top bits spans at most a sixteenth of all tags.
-  __device__ u64 whole_tag(i64 slot, u64 word) const {
-    if (slot >= size) return u64(slot - size) / 2 << 60;
-    if (tag_bits != LOW_TAG_BITS) return word;
-    u32 region = slot / REGION;
-    u64 tag = u64(16 * region / u32(regions)) << 60 | (word & LOW_TAG_BITS);
+  // The tag of a slot in a region. One that drops the top bits spans at most a sixteenth of all tags.
+  __device__ u64 whole_tag(u32 region, u64 word) const {
+    u64 tag = (u64(16 * region / u32(regions)) << 60 & ~tag_bits) | (word & tag_bits);
     return region_of(tag) == region ? tag : tag + (1ull << 60);
   }
 
+  // The bucket to probe after `probed` others. Memory is fetched 64 bytes at a time, so a frozen table, which need not
+  // close gaps, tries both buckets of such a line before the next line.
+  template <bool FROZEN> __device__ i64 next_bucket(i64 slot, int probed) const {
+    return !FROZEN ? step(slot, 2) : probed % 2 == 0 ? slot ^ 2 : step(slot ^ 2, 4);
+  }
+
   // Nothing may write tags meanwhile. `is_key(payload)` tells apart keys that share a tag.
-  template <class IsKey> __device__ __forceinline__ Found find(u64 tag, IsKey is_key) const {
+  template <bool FROZEN = false, class IsKey> __device__ __forceinline__ Found find(u64 tag, IsKey is_key) const {
     i64 slot = home(tag);
     u64 wanted = stored(tag), bit = filter_bit(tag);
-    for (int probed = 0; probed < REGION; probed += 2, slot = step(slot, 2), bit = 0) {
+    for (int probed = 0; probed < REGION / 2; slot = next_bucket<FROZEN>(slot, probed++), bit = 0) {
       Slot first = at[slot], second = at[slot + 1];
       if ((first.tag & tag_bits) == wanted && is_key(first.payload)) return {slot, first.payload};
       if ((second.tag & tag_bits) == wanted && is_key(second.payload)) return {slot + 1, second.payload};
@@ -130,32 +133,5 @@ struct Slots {
 
   __device__ __forceinline__ Claimed claim(u64 tag, u64 payload) const {
     return claim(tag, payload, [](i64, u64) { return true; });
-  }
-};
-
-// One region in shared memory, which a block fills with keys of up to 8 bytes, or with distinct keys.
-struct Region {
-  static constexpr int THREADS = 256, EACH = REGION / THREADS;
-  u64 tags[REGION], payloads[REGION];
-
-  // As `Slots::claim`, but a taken slot's payload starts as zero. If `DISTINCT`, equal tags are different keys.
-  template <bool DISTINCT> __device__ __forceinline__ Claimed claim(const Slots& slots, u64 tag) {
-    u32 start = slots.home_in_region(tag), slot = start;
-    u64 wanted = tag & slots.tag_bits;
-    for (int probed = 0; probed < REGION; ++probed, slot = (slot + 1) & u32(slots.last_in_region)) {
-      u64 seen = *static_cast<volatile u64*>(tags + slot);
-      if (!seen) seen = atomicCAS(tags + slot, 0ull, wanted);
-      if (!seen && probed > 1)
-        atomicOr(reinterpret_cast<u32*>(tags + start + slots.filter_half(tag)) + 1, u32(slots.filter_bit(tag) >> 32));
-      if (!seen || (!DISTINCT && (seen & slots.tag_bits) == wanted)) return {slot, 0, !seen};
-    }
-    __trap();
-    return {};
-  }
-
-  __device__ void store(const Slots& slots, i64 region) const {
-#pragma unroll
-    for (int slot = threadIdx.x; slot < REGION; slot += THREADS)
-      if (slot <= slots.last_in_region) slots.at[region * REGION + slot] = {tags[slot], payloads[slot]};
   }
 };

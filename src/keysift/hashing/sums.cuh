@@ -56,7 +56,9 @@ template <class V> struct Adder {
       update(cell, [&](Value old) { return Value(old + addend); });
     } else if (is_same<V, f32> && fabsf(addend) < 0x1p-100f) {
       // The hardware's atomic flushes subnormals to zero, which only so small an addend can show.
-      for (Value old = 0, seen; (seen = atomicCAS(cell, old, bit_cast<Value>(bit_cast<V>(old) + addend))) != old;) old = seen;
+      Value old, seen = 0;
+      do old = seen, seen = atomicCAS(cell, old, bit_cast<Value>(bit_cast<V>(old) + addend));
+      while (seen != old);
     } else {
       atomicAdd(reinterpret_cast<V*>(cell), addend);
     }

@@ -28,16 +28,13 @@ template <class T> __device__ __forceinline__ Bits<T> canonical(Bits<T> bits) {
   return bits;
 }
 
-// An array that repeats after `period` elements, or one number.
+// An array, or one number: on the device if `index_bits` is zero, or in `bits` if `data` is null.
 template <class T> struct Source {
   const T* data;
-  i64 period;
+  i64 index_bits;
   u64 bits;
 
-  __device__ T operator[](i64 index) const {
-    if (!data) return T(bits);
-    return data[index < period ? index : period == 1 ? 0 : index % period];
-  }
+  __device__ T operator[](i64 index) const { return data ? data[index & index_bits] : T(bits); }
 };
 
 // An indexer has a VALUE_WIDTH of 0, and the type of its ids for V.
@@ -67,16 +64,19 @@ template <class K, int KEY_WIDTH, class V, int VALUE_WIDTH> struct Table {
   Value* values;
   i64 rows;
 
+  // Eight bytes of a key, from element `start` on.
+  static __device__ __forceinline__ u64 word_of(const Key* key, int start) {
+    u64 word = 0;
+#pragma unroll
+    for (int k = 0; k < KEYS_IN_WORD; ++k)
+      if (start + k < KEY_WIDTH) word |= u64(canonical<K>(key[start + k])) << 8 * sizeof(K) * k;
+    return word;
+  }
+
   static __device__ __forceinline__ u64 tag_of(const Key* key, u64 seed) {
     u64 tag = seed;
 #pragma unroll 4
-    for (int start = 0; start < KEY_WIDTH; start += KEYS_IN_WORD) {
-      u64 word = 0;
-#pragma unroll
-      for (int k = 0; k < KEYS_IN_WORD; ++k)
-        if (start + k < KEY_WIDTH) word |= u64(canonical<K>(key[start + k])) << 8 * sizeof(K) * k;
-      tag = mix(tag ^ word);
-    }
+    for (int start = 0; start < KEY_WIDTH; start += KEYS_IN_WORD) tag = mix(tag ^ word_of(key, start));
     return WIDE ? tag | 1 : tag;  // A spare bucket has room for one key only.
   }
 
@@ -94,8 +94,9 @@ template <class K, int KEY_WIDTH, class V, int VALUE_WIDTH> struct Table {
     for (int k = 0; k < KEY_WIDTH; ++k) key_in(row)[k] = canonical<K>(key[k]);
   }
 
-  __device__ __forceinline__ Found find(const Key* key, u64 tag) const {
-    return slots.find(tag, [&](u64 payload) { return !WIDE || same_key(key, key_in(row_of_payload(payload))); });
+  template <bool FROZEN = false> __device__ __forceinline__ Found find(const Key* key, u64 tag) const {
+    auto is_key = [&](u64 payload) { return !WIDE || same_key(key, key_in(row_of_payload(payload))); };
+    return slots.find<FROZEN>(tag, is_key);
   }
 
   // A cell is where an entry's value and mark are: its row, or else its slot.

@@ -75,12 +75,12 @@ class Table:
         return (self._part(8 * OVERFLOWED, (1,), INT32) != 0).reshape(())
 
     def decode(self, ids: Array) -> Array:
-        """`ids` are signed."""
+        """`ids` have the index dtype."""
         place, key_shape = self.place, self.schema.key_shape
         flat = ids.reshape(-1)
         valid = (flat >= 0) & (flat < self._part(8 * COUNT, (), place.index_dtype))
         stored = self._part(self.geometry.offsets.keys, (max(1, self.geometry.rows), *key_shape), self.schema.key)
-        keys = place.select(stored, flat * valid)
+        keys = place.select(stored, place.where(valid, flat, place.full((), 0, place.index_dtype)))
         zero = place.full((), 0, self.schema.key)
         return place.where(valid.reshape(-1, *[1] * len(key_shape)), keys, zero).reshape((*ids.shape, *key_shape))
 
@@ -102,13 +102,10 @@ class Table:
     def items(self, count: int) -> tuple[Array, Array]:
         """By ascending key."""
         place, schema = self.place, self.schema
-        value_shape = (count, *(schema.value_shape or ()))
-        if schema.in_rows:
-            keys, values = self.keys(count), self._part(self.geometry.offsets.values, value_shape, schema.value)
-        else:
-            keys, values = place.run(operations.LIST, self.state, (self.geometry, count))
-        order = _lexicographic_order(place, keys.reshape(count, schema.key_width), schema.key)
-        return place.select(keys, order), place.select(values.reshape(value_shape), order)
+        keys = self.keys(count) if schema.in_rows else place.run(operations.LIST, self.state, (self.geometry, count))[0]
+        if schema.in_rows or schema.key_shape or place.on_gpu:
+            keys = place.select(keys, _lexicographic_order(place, keys.reshape(count, schema.key_width), schema.key))
+        return keys, self.lookup(keys, None)[0]
 
     def rebuilt(self, geometry: Geometry) -> Table:
         """A copy in another geometry, which must have room."""

@@ -63,31 +63,38 @@ __global__ void __launch_bounds__(1024) foresee(T table, typename T::Batch batch
 
 // Each block builds one region of `to` and writes it once. Regions divide the tags in rising order, so its entries are
 // in a few neighbouring regions of `from`. Only the bits of `kept` survive in a payload.
-__global__ void __launch_bounds__(Region::THREADS)
+template <bool FROZEN>
+__global__ void __launch_bounds__(256)
     rebuild(const Header* old_header, Slots from, Header* header, Slots to, u64 kept) {
-  __shared__ Region built;
-  for (int slot = threadIdx.x; slot < REGION; slot += Region::THREADS) built.tags[slot] = built.payloads[slot] = 0;
+  constexpr int EACH = REGION / 256;
+  __shared__ Slot built[REGION];
+  __shared__ u32 arrivals[REGION / 2], filters[REGION];
+  for (int slot = threadIdx.x; slot < REGION; slot += 256) built[slot] = {0, 0}, arrivals[slot / 2] = filters[slot] = 0;
   __syncthreads();
 
   u64 region = blockIdx.x;
   u32 first = u32(region * from.regions / to.regions), last = u32(((region + 1) * from.regions - 1) / to.regions);
   for (u32 source = first; source <= last; ++source) {
-    Slot entries[Region::EACH];
+    Slot entries[EACH];
 #pragma unroll
-    for (int k = 0; k < Region::EACH; ++k) {
-      u32 slot = threadIdx.x + k * Region::THREADS;
+    for (int k = 0; k < EACH; ++k) {
+      u32 slot = threadIdx.x + k * 256;
       entries[k] = slot <= from.last_in_region ? from.at[i64(source) * REGION + slot] : Slot{0, 0};
     }
 #pragma unroll
-    for (int k = 0; k < Region::EACH; ++k) {
-      u64 tag = from.whole_tag(i64(source) * REGION, entries[k].tag);
-      if (entries[k].tag && to.region_of(tag) == region)
-        built.payloads[built.claim<true>(to, tag).slot] = entries[k].payload & kept;
-      __syncwarp();
+    for (int k = 0; k < EACH; ++k) {
+      u64 tag = from.whole_tag(source, entries[k].tag);
+      if (!entries[k].tag || to.region_of(tag) != region) continue;
+      u32 home = to.home_in_region(tag), bucket = home, turn;
+      for (int probed = 0; (turn = atomicAdd(arrivals + bucket / 2, 1u)) > 1; ++probed)
+        bucket = to.next_bucket<FROZEN>(bucket, probed);
+      built[bucket + turn] = {tag & to.tag_bits, entries[k].payload & kept};
+      if (bucket != home) atomicOr(filters + home + to.filter_half(tag), u32(to.filter_bit(tag) >> 32));
     }
   }
   __syncthreads();
-  built.store(to, region);
+  for (int slot = threadIdx.x; slot <= to.last_in_region; slot += 256)
+    to.at[region * REGION + slot] = {built[slot].tag | u64(filters[slot]) << 32, built[slot].payload};
 
   if (region == 0 && threadIdx.x < SPARE_SLOTS) {
     Slot spare = from.at[from.size + threadIdx.x];
@@ -96,17 +103,17 @@ __global__ void __launch_bounds__(Region::THREADS)
   }
 }
 
-// The entries of a table without rows, in any order. `listed` starts as zero.
+// The keys of a table without rows, in any order. `listed` starts as zero.
 template <class T>
-__global__ void __launch_bounds__(256)
-    list_entries(T table, u64* listed, typename T::Key* keys, typename T::Value* values) {
+__global__ void __launch_bounds__(256) list_keys(T table, u64* listed, typename T::Key* keys) {
   i64 slot = thread_in_grid();
   Slot entry = slot < table.slots.size + SPARE_SLOTS ? table.slots.at[slot] : Slot{0, 0};
   u32 taken = __ballot_sync(ALL_LANES, entry.tag != 0);
   u64 first = lane_index() == 0 && taken ? atomicAdd(listed, u64(__popc(taken))) : 0;
   i64 to = __shfl_sync(ALL_LANES, first, 0) + __popc(taken & lanes_below());
   if (!entry.tag) return;
-  u64 word = unmix(table.slots.whole_tag(slot, entry.tag)) ^ table.header->seed;
+  i64 spare = slot - table.slots.size;
+  u64 tag = spare >= 0 ? u64(spare / 2) << 60 : table.slots.whole_tag(slot / REGION, entry.tag);
+  u64 word = unmix(tag) ^ table.header->seed;
   for (int k = 0; k < T::KEYS; ++k) keys[to * T::KEYS + k] = word >> 8 * sizeof(*keys) * k;
-  values[to] = entry.payload;
 }

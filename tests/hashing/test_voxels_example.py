@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from examples import voxels as example
+example = pytest.importorskip("examples.voxels", reason="needs PyTorch")
 
 
 def run_main(monkeypatch, *arguments):
