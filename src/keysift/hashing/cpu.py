@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -48,25 +49,22 @@ def _header(state: Buffer) -> NDArray[np.int64]:
     return state.view(np.int64, 3)
 
 
+@functools.lru_cache(maxsize=256)
+def _lasting_fields(geometry: Geometry, address: int) -> tuple[int, ...]:
+    """Those of a `Table` from `slots` on."""
+    schema = geometry.schema
+    slots, marks, keys, values, _ = (address + offset for offset in geometry.offsets)
+    of_slots = slots, geometry.slots, geometry.regions, geometry.last_in_region, geometry.tag_bits, int(schema.in_rows)
+    of_keys = keys, schema.key_width, schema.key.size, schema.key.infinity_bits
+    cells = (values, schema.value_width * schema.value.size) if schema.in_rows else (slots + 8, SLOT_BYTES)
+    of_marks = (slots + 12, SLOT_BYTES) if schema.packed else (marks, 4)
+    return *of_slots, *of_keys, *cells, schema.value_width, schema.value.size, *of_marks
+
+
 def _table(geometry: Geometry, state: Buffer, new_keys: int = 0) -> Table:
     schema, header = geometry.schema, _header(state).tolist()
-    slots, marks, keys, values, _ = (state.address + offset for offset in geometry.offsets)
-    cells = (values, schema.value_width * schema.value.size) if schema.in_rows else (slots + 8, SLOT_BYTES)
-    return Table(
-        header[SEED],
-        *(
-            slots,
-            geometry.slots,
-            geometry.regions,
-            geometry.last_in_region,
-            geometry.tag_bits,
-            int(schema.in_rows),
-        ),
-        *(keys, schema.key_width, schema.key.size, schema.key.infinity_bits),
-        *(*cells, schema.value_width, schema.value.size),
-        *((slots + 12, SLOT_BYTES) if schema.packed else (marks, 4)),
-        *(header[COUNT], new_keys - header[COUNT] * schema.key_width * schema.key.size),
-    )
+    new_keys -= header[COUNT] * schema.key_width * schema.key.size
+    return Table(header[SEED], header[COUNT], new_keys, *_lasting_fields(geometry, state.address))
 
 
 def _unpack(fields: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> tuple[Geometry, Table, Batch, int]:

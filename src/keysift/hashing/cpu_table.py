@@ -21,6 +21,9 @@ MULTIPLIER, INVERSE_MULTIPLIER = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xCFEE
 
 class Table(NamedTuple):
     seed: int
+    old_count: int
+    new_keys: int
+    """The batch's keys, less `old_count` of them: a write finds the key of a provisional row here."""
     slots: int
     size: int
     regions: int
@@ -39,9 +42,6 @@ class Table(NamedTuple):
     value_size: int
     marks: int
     mark_step: int
-    old_count: int
-    new_keys: int
-    """The batch's keys, less `old_count` of them: a write finds the key of a provisional row here."""
 
 
 class Batch(NamedTuple):

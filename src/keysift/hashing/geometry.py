@@ -137,6 +137,8 @@ def _offsets(geometry: Geometry) -> Offsets:
 
 def as_geometry(fields: tuple[object, ...]) -> Geometry:
     """A geometry that may have come through a compiler, as plain tuples."""
+    if type(fields) is Geometry:
+        return fields
     return Geometry(Schema(*fields[0]), *fields[1:])  # type: ignore[misc, arg-type]
 
 
