@@ -66,7 +66,7 @@ def test_ranks_on_one_gpu(torch_backend, tmp_path, transport, size):
 def test_every_device_gives_a_key_the_same_owner(gpu_backend, on_cpu, rng, shape, dtype, size):
     def partition(keys):
         place = arrays.place_of(keys, "keys")
-        grouped, positions, counts = map(place.to_numpy, place.run(PARTITION, (keys,), size))
+        grouped, positions, counts = map(place.to_numpy, place.run(PARTITION, (keys, None), size))
         assert sorted(positions) == list(range(len(keys)))
         assert_same_bits(grouped[positions], place.to_numpy(keys))
         return np.repeat(np.arange(size), counts)[positions]
@@ -77,5 +77,5 @@ def test_every_device_gives_a_key_the_same_owner(gpu_backend, on_cpu, rng, shape
 
 def test_kernels_compile(offline_gpu):
     for keys in (Spec((9,), INT64), Spec((9, 3), UINT8)):
-        PARTITION.plan(offline_gpu, 8, keys)
+        PARTITION.plan(offline_gpu, 8, keys, None)
     offline_gpu.assert_compiled_all("distributed")

@@ -14,8 +14,7 @@ _START, _MULTIPLIER, _HALF = np.uint64(0x243F6A8885A308D3), np.uint64(0xD1342543
 
 
 @jit.kernel
-def _partition(keys: Any, grouped: Any, positions: Any, counts: Any) -> None:
-    width = len(keys) // len(positions)
+def _partition(keys: Any, width: int, grouped: Any, positions: Any, counts: Any) -> None:
     for i in range(len(positions)):
         mixed = _START
         for word in range(i * width, (i + 1) * width):
@@ -33,7 +32,9 @@ def _partition(keys: Any, grouped: Any, positions: Any, counts: Any) -> None:
             grouped[ends[owner] * width + word] = keys[i * width + word]
 
 
-def partition(ranks: int, keys: Buffer, grouped: Buffer, positions: Buffer, counts: Buffer) -> None:
+def partition(
+    ranks: int, keys: Buffer, count: Buffer | None, grouped: Buffer, positions: Buffer, counts: Buffer
+) -> None:
     counts.numbers[:] = 0
-    if keys.size:
-        _partition(keys.bits, grouped.bits, positions.numbers, counts.numbers)
+    if live := keys.shape[0] if count is None else int(count.numbers[0]):
+        _partition(keys.bits, keys.size // keys.shape[0], grouped.bits, positions.numbers[:live], counts.numbers)

@@ -52,7 +52,7 @@ class ShardedIndexer(Sharded):
             return_new = as_flag(return_new, "return_new")
             keys = arguments.take_keys(place, keys, layout["key_dtype"], key_shape)
             mask = arguments.take_mask(place, mask, batch_shape(keys.shape, key_shape))
-            route, distinct, numbers = self._route(step, place, keys, mask)
+            route, numbers = self._route(step, place, keys, mask)
 
         # An unknown key goes to the lowest rank that has it, which numbers such keys in its batch's order.
         self._settle(layout, place)
@@ -62,7 +62,7 @@ class ShardedIndexer(Sharded):
         first_id = len(self) + sum(self._team.counts("number", int(claimed.sum()))[: self._team.rank])
         self._local.insert(mine, route.send(first_id + claimed.cumsum(0) - 1), mask=claims)
         ids = route.answer(self._local.get(mine))
-        self._by_id.insert(ids, distinct, mask=claimed)
+        self._by_id.insert(ids, route.keys, mask=claimed)
 
         # Masked entries have the number -1, and so read what is appended here.
         result = torch.cat([ids, ids.new_full((1,), -1)])[numbers]

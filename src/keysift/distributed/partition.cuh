@@ -4,7 +4,8 @@
 
 template <class Word> struct Keys {
   const Word* words;
-  i64 count, width, ranks;
+  const i64* count;  // Of the keys to group; null for all.
+  i64 length, width, ranks;
 
   __device__ int owner(i64 key) const {
     u64 mixed = 0x243f6a8885a308d3ull;
@@ -26,8 +27,9 @@ template <int ITEMS> struct Tile {
   // Leaves the block's count for each owner in `tally`. Lanes with the same owner share one atomic.
   template <class Word> __device__ Tile(Keys<Word> keys, u32* tally) {
     for (int rank = threadIdx.x; rank < keys.ranks; rank += blockDim.x) tally[rank] = 0;
+    i64 count = keys.count ? *keys.count : keys.length;
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) owners[item] = key(item) < keys.count ? keys.owner(key(item)) : -1;
+    for (int item = 0; item < ITEMS; ++item) owners[item] = key(item) < count ? keys.owner(key(item)) : -1;
     __syncthreads();
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {

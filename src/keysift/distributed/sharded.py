@@ -11,7 +11,9 @@ from keysift.arrays import Array, Place, as_count, as_flag, place_on
 from keysift.distributed.routing import Route
 from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
-from keysift.hashing.unique import number_alone
+from keysift.hashing.geometry import Schema
+from keysift.hashing.operations import batch_shape
+from keysift.hashing.table import Table
 from keysift.runtime.dtypes import BOOL, INT64
 
 S = TypeVar("S", bound="Sharded")
@@ -59,11 +61,16 @@ class Sharded:
             self._local = HashMap(self._share, **layout, device=place.device)
             self._device, self._settled = place.device, True
 
-    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None) -> tuple[Route, Array, Array]:
-        """The route of a batch's distinct keys; those keys; and each entry's number among them, -1 if masked."""
-        table, numbers, _ = number_alone(place, keys, self._local._key_shape, mask)
-        distinct = table.keys(table.count())
-        return Route(self._team, step, place, distinct), distinct, numbers
+    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None) -> tuple[Route, Array]:
+        """The route of a batch's distinct keys, and each entry's number among them, -1 if masked.
+
+        The table has room for the whole batch, so that nothing here waits for the GPU.
+        """
+        key_shape = self._local._key_shape
+        length = arguments.length_of_write(batch_shape(keys.shape, key_shape))
+        table = Table.create(place, Schema(place.dtype(keys), key_shape, INT64, None), length)
+        numbers = table.number(keys, mask)[0]
+        return Route(self._team, step, place, table.keys(length), table.size()), numbers
 
     def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
         """Values, and whether each key was found where that is needed, in three collectives."""
@@ -75,7 +82,7 @@ class Sharded:
                 return empty.get(keys, default) if call == "get" else values, found
             assert local._key and local._value
             keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
-            route, distinct, numbers = self._route(step, place, keys, fits)
+            route, numbers = self._route(step, place, keys, fits)
             shape = (*numbers.shape, *(local._value_shape or ()))
             if default is not None:
                 default = place.take(default, "default", local._value)
@@ -92,7 +99,7 @@ class Sharded:
         if fits is not None:  # Number -1 reads a last row that is missing.
             values = place.concatenate([values, self._missing(place)])
             found = found if found is None else place.concatenate([found, place.full((1,), False, BOOL)])
-            numbers = numbers % (len(distinct) + 1)
+            numbers = numbers % (len(route) + 1)
         values = place.select(values, numbers.reshape(-1)).reshape(shape)
         if found is not None:
             found = found[numbers]

@@ -21,8 +21,8 @@ _RELAYED = (FormatError, FrozenError, TypeError, ValueError, FileNotFoundError, 
 class Step:
     """A rank sets these as it prepares; once the ranks have agreed, `incoming` is set and `flag` is theirs."""
 
-    outgoing: list[int]
-    """How many entries this rank has for each rank."""
+    outgoing: Any
+    """How many entries this rank has for each rank: a list; or a tensor, which the agreement turns into one."""
     incoming: list[int] = dataclasses.field(default_factory=list)
     flag: bool = False
     """True on all ranks if it was true on one."""
@@ -57,13 +57,15 @@ class Team:
             yield step
         except Exception as error:
             failure = error
-        name = zlib.crc32(call.encode())
-        header = torch.tensor([[count, step.flag, failure is not None, name] for count in step.outgoing])
-        headers = self.exchange(header, [1] * self.size, [1] * self.size).tolist()
-        incoming, flags, failures, names = zip(*headers, strict=True)
+        # Counts that are on the GPU stay there until the one wait for the whole header.
+        counts = torch.as_tensor(step.outgoing)
+        rest = torch.tensor([[step.flag, failure is not None, zlib.crc32(call.encode())]] * self.size)
+        header = torch.cat([counts[:, None], rest.to(counts.device, non_blocking=True)], 1)
+        both = torch.cat([counts[:, None], self.exchange(header, [1] * self.size, [1] * self.size)], 1)
+        outgoing, incoming, flags, failures, names = zip(*both.tolist(), strict=True)
         if any(failures) or len(set(names)) > 1:
             self._raise_together(call, failure)
-        step.incoming, step.flag = list(incoming), any(flags)
+        step.outgoing, step.incoming, step.flag = list(outgoing), list(incoming), any(flags)
 
     def _raise_together(self, call: str, failure: Exception | None) -> None:
         kind = next((kind for kind in _RELAYED if isinstance(failure, kind)), RuntimeError)
