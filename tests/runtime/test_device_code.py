@@ -1,5 +1,6 @@
 """The shared device code and every kind of launch, against NumPy and the CPU twins."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_launches_replay_in_a_graph_and_run_on_new_threads(torch_backend, rng, c
     values += 1
     graph.replay()
     assert torch.equal(before, values.cumsum(0) - values)
-    assert torch.equal(pool._executor().submit(place.run, SUMS, [values], cluster).result()[0], before)
+    assert torch.equal(ThreadPoolExecutor(1).submit(place.run, SUMS, [values], cluster).result()[0], before)
 
 
 def test_probes_compile(offline_gpu):

@@ -6,10 +6,13 @@ GIL, and run side by side here.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from queue import SimpleQueue
 from typing import Any
 
 
@@ -24,13 +27,25 @@ def threads() -> int:
     return int(chosen)
 
 
-@functools.cache
-def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(1, threads() - 1), "keysift")
+class _Workers:
+    """Threads that run what they are handed. `ThreadPoolExecutor` costs several times as much for each task."""
+
+    def __init__(self) -> None:
+        self.tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.count = 0
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or may start no more threads.
+            for _ in range(threads() - 1):
+                threading.Thread(target=self._serve, name="keysift", daemon=True).start()
+                self.count += 1
+
+    def _serve(self) -> None:
+        while True:
+            self.tasks.get()()
 
 
+_workers = functools.cache(_Workers)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_executor.cache_clear)
+    os.register_at_fork(after_in_child=_workers.cache_clear)
 
 
 def parts_for(work: int, grain: int) -> int:
@@ -43,35 +58,33 @@ def run(kernel: Callable[..., Any], parts: int, *arguments: Any) -> None:
     if parts == 1:
         kernel(0, 1, *arguments)
         return
-    remaining = iter(range(parts))
+    remaining, errors = iter(range(parts)), []
+    # A helper holds its lock while it works. One that starts after the caller has had that lock finds no part left.
+    locks = [threading.Lock() for _ in range(min(parts - 1, _workers().count))]
 
     def work() -> None:
         for part in remaining:
             kernel(part, parts, *arguments)
 
-    helpers: list[Future[None]] = []
-    try:
-        for _ in range(min(parts, threads()) - 1):
+    def help_out(lock: threading.Lock) -> None:
+        with lock:
             try:
-                helpers.append(_executor().submit(work))
-            except RuntimeError:  # The interpreter is exiting, or may start no more threads.
-                break
+                work()
+            except BaseException as error:
+                errors.append(error)
+
+    try:
+        for lock in locks:
+            _workers().tasks.put(functools.partial(help_out, lock))
         work()
     finally:
-        _finish(helpers)
-
-
-def _finish(helpers: list[Future[None]]) -> None:
-    """Outlast the running helpers even if interrupted: they use memory that the caller is about to free."""
-    interrupt = None
-    while True:
-        try:
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-            break
-        except KeyboardInterrupt as error:
-            interrupt = error
-    if interrupt:
-        raise interrupt
-    for helper in started:
-        helper.result()
+        # Outlast the helpers even if interrupted: they use memory that the caller is about to free.
+        while locks:
+            try:
+                collections.deque(remaining, maxlen=0)
+                with locks[-1]:
+                    locks.pop()
+            except KeyboardInterrupt as error:
+                errors.insert(0, error)
+    if errors:
+        raise errors[0]
