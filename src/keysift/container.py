@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
 from keysift.arrays.locate import implied_library, is_compiling
+from keysift.arrays.place import untraced
 from keysift.runtime.interrupts import uninterrupted
 from keysift.storage import pickles
 
@@ -67,6 +68,9 @@ def _outside_jit(container: Container, run: Callable[..., Any], arguments: Any, 
 
 class Container(ABC):
     _borrowed = False
+
+    def __init_subclass__(cls) -> None:
+        cls.__init__ = untraced(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, capacity: int | None, grow: bool, device: Any, *dtypes: Any) -> None:
         """`dtypes` are the constructor's arguments as given: a PyTorch one settles the library."""

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from keysift.arrays import as_count, as_dtype, place_of, place_on
+from keysift.arrays.place import untraced
 from keysift.distributed.team import Team
 from keysift.hashing import Indexer
 from keysift.hashing.arguments import take_mask
 from keysift.selection import TopK, segment_topk
-
 
 __all__ = ["IdLookup", "SegmentTopK"]
 
@@ -75,7 +75,7 @@ class IdLookup(torch.nn.Module):
     def _rows(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.where(ids < 0, self.capacity, ids)
 
-    @torch.compiler.disable
+    @untraced
     def _admit_together(self, team: Team, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
         with team.step("IdLookup") as step:
             unseen = Indexer(key_dtype=self.key_dtype, device=self._indexer.device)

@@ -52,6 +52,7 @@ def test_awkward_numpy_layouts(backend, place, rng, dtype):
         ([2**62 + 1, 2.0], "int64", np.array([2**62 + 1, 2])),
         (2**64 - 1, "uint64", np.array(2**64 - 1, np.uint64)),
         ([[0.1]], "float16", np.array([[0.1]], np.float16)),
+        ([1 + 2**-11 + 2**-30], "float16", np.array([1 + 2**-10], np.float16)),
         (1e300, "float32", np.array(np.inf, np.float32)),
         ([10**30], "float64", np.array([1e30])),
         ([], "int8", np.array([], np.int8)),

@@ -11,7 +11,8 @@ import pytest
 from tests import processes
 
 torch = pytest.importorskip("torch")
-from examples import ngram, recommender
+
+from examples import ngram, recommender  # noqa: E402
 
 TEXT = "Café au lait, café noir.\nCafé au LAIT!"
 

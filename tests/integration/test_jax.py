@@ -1,6 +1,9 @@
 """JAX's transformations. The families' own tests check the meaning of each call, on the JAX backends too."""
 
+import copy
+import dataclasses
 import functools
+import pickle
 
 import numpy as np
 import pytest
@@ -165,9 +168,9 @@ def test_immutable_containers_are_saved_and_moved(any_width, rng, tmp_path, name
     step, inputs = functional_step(name), [batch(rng, 200) for _ in range(2)]
     container = step(immutable(name), inputs[0])[0]
     ks.save(container, tmp_path / "saved")
-    for copy in (ks.load(tmp_path / "saved", device=any_width.device), container.to("cpu").to(any_width.device)):
-        assert jax.tree.structure(copy) == jax.tree.structure(container)
-        assert_same_trees(any_width, step(copy, inputs[1])[1], step(container, inputs[1])[1])
+    for twin in (ks.load(tmp_path / "saved", device=any_width.device), container.to("cpu").to(any_width.device)):
+        assert jax.tree.structure(twin) == jax.tree.structure(container)
+        assert_same_trees(any_width, step(twin, inputs[1])[1], step(container, inputs[1])[1])
 
 
 def test_mutable_containers_refuse_tracers(jax_backend):
@@ -189,3 +192,38 @@ def test_jax_needs_no_pytorch_and_exits_with_work_queued():
         x = jax.jit(lambda x: jax.lax.fori_loop(0, 3000, lambda _, x: ks.topk(x, 4).values, x))(jax.numpy.arange(4.0))
         """
     assert processes.run(code) == "[3]"
+
+
+def test_an_untyped_key_is_not_two_rows_of_seeds(jax_backend):
+    probs = jnp.ones((2, 1000))
+    for number in range(3):
+        untyped, typed = (ks.sample(probs, seed=make(number)) for make in (jax.random.PRNGKey, jax.random.key))
+        assert untyped.tolist() == typed.tolist()
+
+
+def test_a_batch_of_containers_is_used_under_vmap_alone(jax_backend):
+    m = ks.jax.HashMap(4, key_dtype="int32", value_dtype="float32")
+    keys = jnp.array([[1], [3]], jnp.int32)
+    maps = jax.vmap(lambda keys: m.insert(keys, 7.0))(keys)
+    assert jax.vmap(lambda m: m.contains([1, 3]))(maps).tolist() == [[True, False], [False, True]]
+    with pytest.raises(ValueError, match="batched"):
+        maps.get([1])
+    assert "batched" in repr(maps) and jax.device_get(m.insert([2], 5.0)).get([2]).tolist() == [5]
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [("float32", "float64"), ("bfloat16", "float32"), ("bfloat16", "float64")])
+def test_widening_keeps_subnormals(jax_backend, narrow, wide):
+    a, b = np.array([-1e-39, -0.0, 1e-39, 2], narrow), np.zeros(1, wide)
+    assert_as_numpy(jax_backend, ks.merge(jax_backend.array(a), jax_backend.array(b)), ks.merge(a, b))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Node:
+    state: object
+
+
+def test_copies_of_a_queue_have_its_structure(jax_backend):
+    q = ks.jax.PriorityQueue(4, key_dtype="int32", value_like=Node(0)).push([2], Node([20]))
+    for twin in (copy.deepcopy(q), pickle.loads(pickle.dumps(q))):
+        assert jax.lax.cond(False, lambda: q, lambda twin=twin: twin).peek(1).values.state.tolist() == [20]

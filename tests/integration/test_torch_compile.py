@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import keysift as ks
@@ -101,7 +102,7 @@ def differentiable_calls(device):
 
 def test_gradients_pass_gradcheck_and_compile(torch_backend):
     call, x = differentiable_calls(torch_backend.device)
-    assert torch.autograd.gradcheck(call, [x], nondet_tol=1e-12)
+    assert torch.autograd.gradcheck(call, [x], nondet_tol=1e-12, check_forward_ad=True)
     eager, fast = (torch.autograd.grad(sum((y * y).sum() for y in f(x)), x) for f in (call, compiled(call)))
     torch.testing.assert_close(fast, eager)
 
@@ -137,3 +138,18 @@ def test_operators_pass_opcheck(torch_backend):
     call = compiling.operator_arguments(ix, "insert", (keys,), {})[0]
     assert set(torch.library.opcheck(torch.ops.keysift.call, call).values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(torch.ops.keysift.commit, (call[0], keys.cpu())).values()) == {"SUCCESS"}
+
+
+def test_calls_that_cannot_be_traced_break_the_graph(torch_backend):
+    def mixed(x):
+        ix = ks.Indexer()
+        on_host = ks.topk(np.array([1.0, 3.0]), 1).indices[0] + ks.merge([1, 3], [2]).index[1]
+        return ix.insert(x) + len(ix) + len(ks.unique(x)) + int(on_host)
+
+    assert torch.compile(mixed, backend="eager")(torch_backend.array([7, 9, 7])).tolist() == [7, 8, 7]
+
+
+def test_merge_keeps_its_dtype_under_autocast(torch_backend):
+    a = torch.tensor([1.0, 3.0], dtype=torch.float16, device=torch_backend.device, requires_grad=True)
+    with torch.autocast(torch_backend.device, torch.bfloat16):
+        assert ks.merge(a, a).keys.dtype == torch.float16

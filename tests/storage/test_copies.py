@@ -66,9 +66,10 @@ def test_bits_shapes_and_freezing_survive(backend, rng, tmp_path, dtype):
     m = ks.HashMap(key_shape=(2,))
     m.insert(backend.array(random_values(rng, (50, 2), dtype)), backend.array(random_values(rng, (50, 3), dtype)))
     m.freeze()
-    loaded = through_file(m, backend, tmp_path)
-    assert loaded.frozen
-    assert_same_trees(backend, loaded.items(), m.items())
+    for way in ("file", "pickle"):
+        loaded = WAYS[way](m, backend, tmp_path)
+        assert loaded.frozen
+        assert_same_trees(backend, loaded.items(), m.items())
 
 
 def test_the_classes_of_values_come_back_or_are_imitated(tmp_path):

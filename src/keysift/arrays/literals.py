@@ -59,6 +59,8 @@ def _exact(value: Any, name: str, dtype: DType | None) -> NDArray[Any]:
             raise TypeError(f"{name} must hold numbers, got {type(item).__name__}")
     numbers = [item.item() if isinstance(item, np.generic) else item for item in objects.flat]
     if dtype.is_float if dtype else any(isinstance(number, float) for number in numbers):
+        if any(isinstance(number, int) and abs(number) >= 2**1023 for number in numbers):
+            raise ValueError(f"{name} holds an integer that is too large for any dtype")
         return objects.astype(np.float64)
     if dtype is None:
         dtype = UINT64 if min(numbers) >= 0 and max(numbers) > INT64.highest else INT64

@@ -49,7 +49,7 @@ def _spec(array: Array) -> Spec:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordinal: int | None, donate: bool) -> Any:
-    """A jitted function of (state, inputs, arrays to wait for) that gives (state, outputs). `ordinal` is the GPU to plan for."""
+    """A jitted function of (state, inputs, arrays to wait for) that gives (state, outputs), planned for a GPU."""
 
     def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
         arrays = [*state, *inputs]
@@ -117,8 +117,8 @@ class JaxPlace(Place):
         return dtypes.INT64 if jax.config.jax_enable_x64 else dtypes.INT32
 
     def take(self, value: Any, name: str, dtype: DType | None = None) -> Array:
-        # `jax.jit` turns a Python float into a weakly typed array.
-        if dtype is not None and dtype.is_float and getattr(value, "weak_type", False) and value.dtype.kind == "f":
+        # `jax.jit` turns a Python number into a weakly typed array.
+        if dtype is not None and dtype.is_float and getattr(value, "weak_type", False) and value.dtype.kind in "if":
             return self.cast(value, dtype)
         return super().take(value, name, dtype)
 
@@ -126,8 +126,8 @@ class JaxPlace(Place):
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             words = jax.random.key_data(value)
             return _Seeds(words if words.shape[-1] == 2 else words[..., :2] + 3 * words[..., -2:])
-        if isinstance(value, jax.Array) and value.dtype == np.uint32 and value.shape != shape:
-            return _Seeds(value) if value.shape in ((2,), (*shape, 2)) else value
+        if isinstance(value, jax.Array) and value.dtype == np.uint32 and value.shape in ((2,), (*shape, 2)):
+            return _Seeds(value)  # An untyped key, even where it could be two rows' seeds.
         if isinstance(value, int):
             return _Seeds(np.array([value % 2**32, (value >> 32) % 2**32], np.uint32))
         return self.take(value, name)
@@ -187,7 +187,18 @@ class JaxPlace(Place):
         return jnp.copy(array)
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return array.astype(self.native(dtype))
+        converted = array.astype(self.native(dtype))
+        given = self.dtype(array)
+        if given not in (dtypes.BFLOAT16, dtypes.FLOAT32) or not dtype.is_float or dtype.size <= given.size:
+            return converted
+        # XLA flushes subnormals to zero as it widens them, so those are made from their bits.
+        bits = self.view(self.detach(array), dtypes.UNSIGNED[given.size]).astype(np.uint32) << (32 - 8 * given.size)
+        magnitude = bits & np.uint32(2**31 - 1)
+        if dtype is dtypes.FLOAT32:
+            exact = bits.view(np.float32)
+        else:
+            exact = jnp.where(bits == magnitude, 2.0**-149, -(2.0**-149)) * magnitude.astype(np.float64)
+        return jnp.where((magnitude > 0) & (magnitude < 2**23), exact, converted)
 
     def view(self, array: Array, dtype: DType) -> Array:
         return array.view(self.native(dtype))
@@ -199,10 +210,16 @@ class JaxPlace(Place):
         return jnp.concatenate(arrays, axis)
 
     def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
-        return jnp.where(condition, chosen, otherwise)
+        return self._keeping_bits(functools.partial(jnp.where, condition), chosen, otherwise)
 
     def select(self, array: Array, index: Array, axis: int = 0) -> Array:
-        return jnp.take(array, index, axis)
+        return self._keeping_bits(lambda source: jnp.take(source, index, axis), array)
+
+    def _keeping_bits(self, move: Any, *arrays: Array) -> Array:
+        """XLA moves bfloat16 through float32, which changes NaNs. Bits cannot carry a gradient, though."""
+        if any(array.dtype != jnp.bfloat16 or self.tracks_gradient(array) for array in arrays):
+            return move(*arrays)
+        return move(*[array.view(np.uint16) for array in arrays]).view(jnp.bfloat16)
 
     def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
         return table.at[rows].add(values) if accumulate else table.at[rows].set(values)
@@ -252,7 +269,7 @@ def place_of(array: Any, name: str, owns_state: bool = True) -> JaxPlace:
         return place_on(None, owns_state=False)
     devices = array.devices()
     if len(devices) > 1:
-        raise ValueError(f"{name} is sharded over {len(devices)} devices; put it on one, or use `jax.shard_map`")
+        raise ValueError(f"{name} is sharded over {len(devices)} devices; put it on one with `jax.device_put`")
     return _place(next(iter(devices)), owns_state)
 
 

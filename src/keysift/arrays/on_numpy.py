@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays.place import Array, Place, row_stride, run_on_host
+from keysift.arrays.place import Array, Place, row_stride, run_on_host, untraced
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
 from keysift.runtime.operation import Operation
@@ -35,6 +35,7 @@ def native_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(dtype.name)
 
 
+@untraced
 def to_host(value: Any, name: str) -> NDArray[Any]:
     """Any library's array as a contiguous, aligned NumPy array in this machine's byte order."""
     if type(value) is not np.ndarray:
@@ -63,6 +64,7 @@ class NumpyPlace(Place):
     library = "numpy"
     device = "cpu"
 
+    @untraced
     def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
         if type(value) is np.ndarray and value.flags.aligned and value.dtype.isnative and self.dtype(value).is_number:
             stride = row_stride(value.shape, [step // value.itemsize for step in value.strides])
@@ -84,6 +86,7 @@ class NumpyPlace(Place):
     ) -> list[Array]:
         return run_on_host(operation, options, inputs, scalars, self, address_of)
 
+    @untraced
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         raw = np.empty(math.prod(shape) * dtype.size + _ALIGNMENT, np.uint8)
         return np.ndarray(shape, native_dtype(dtype), raw, -address_of(raw) % _ALIGNMENT)

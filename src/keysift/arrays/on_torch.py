@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.autograd import forward_ad
 
 from keysift.arrays import on_numpy
 from keysift.arrays.place import Array, Place, row_stride, run_on_host
@@ -77,6 +78,8 @@ class TorchPlace(Place):
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
         if array.ndim == 0 and (given := on_numpy.dtype_of(array.dtype)).kind != "o":
             return self.full((), array.item(), dtype or given)  # Unlike a copy from the host, this does not wait.
+        if dtype is dtypes.FLOAT16:  # PyTorch would round twice, through float32.
+            array = on_numpy.PLACE.cast(array, dtype)
         return super()._from_literal(array, name, dtype)
 
     def dtype(self, array: Array) -> DType:
@@ -117,7 +120,8 @@ class TorchPlace(Place):
         return array.expand(shape).contiguous()
 
     def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
-        return _like(torch.cat([_signed(array) for array in arrays], axis), arrays[0])
+        with torch.autocast(self.device.type, enabled=False):
+            return _like(torch.cat([_signed(array) for array in arrays], axis), arrays[0])
 
     def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
         return _like(torch.where(condition, _signed(chosen), _signed(otherwise)), chosen)
@@ -143,7 +147,9 @@ class TorchPlace(Place):
         return np.asarray(host.view(_NATIVE[dtypes.SIGNED[dtype.size]]).numpy()).view(on_numpy.native_dtype(dtype))
 
     def tracks_gradient(self, array: Array) -> bool:
-        return bool(array.requires_grad) and torch.is_grad_enabled()
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+        return bool(forward_ad._current_level >= 0 and array.is_floating_point())
 
     def detach(self, array: Array) -> Array:
         return array.detach()

@@ -44,6 +44,7 @@ class TracedTorchPlace(TorchPlace):
         self.on_gpu = device.type == "cuda"
 
     def take(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        value = list(value) if isinstance(value, range) else value
         if isinstance(value, (int, float, list, tuple)):
             return self._from_numbers(value, name, dtype)
         return self._convert(torch.as_tensor(value).to(self.device).contiguous(), name, dtype)

@@ -5,10 +5,12 @@ All libraries' arrays also share `shape`, `ndim`, `reshape`, slicing, and compar
 
 from __future__ import annotations
 
+import functools
 import itertools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 from numpy.typing import NDArray
 
@@ -17,6 +19,7 @@ from keysift.runtime.dtypes import INT64, DType
 from keysift.runtime.operation import Buffer, Operation, Spec
 
 Array: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Place(ABC):
@@ -193,6 +196,22 @@ class Place(ABC):
         return None
 
 
+def untraced(function: Function) -> Function:
+    """Keeps Dynamo out of a function, without importing it."""
+    disabled: list[Any] = []
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+@untraced
 def run_on_host(
     operation: Operation, options: Any, arrays: Sequence[Array | None], scalars: Sequence[Any], place: Place,
     address: Callable[[Array], int],

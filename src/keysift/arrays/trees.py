@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keysift.arrays.locate import is_compiling
+
 
 class Structure(NamedTuple):
     """A tree without its leaves. `None` is a tree that has none."""
@@ -49,7 +51,8 @@ def open_root(tree: Any) -> tuple[Structure, Sequence[Any]]:
         return Structure("list", list, tuple(range(len(tree)))), tree
     if hasattr(tree, "__array__") and not hasattr(kind, "__dataclass_fields__"):
         return LEAF, ()
-    if (jax := sys.modules.get("jax")) and not isinstance(tree, list) and not jax.tree_util.all_leaves([tree]):
+    jax = None if is_compiling() or isinstance(tree, list) else sys.modules.get("jax")
+    if jax and not jax.tree_util.all_leaves([tree]):
         return _open_registered(jax, tree)
     if hasattr(kind, "__dataclass_fields__"):
         names = tuple(field.name for field in dataclasses.fields(tree))

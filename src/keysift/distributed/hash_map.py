@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keysift.arrays import Array, Place, as_flag
+from keysift.arrays.place import untraced
 from keysift.distributed.routing import Route
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
@@ -42,6 +43,7 @@ class ShardedHashMap(Sharded):
         }
         super().__init__(group, capacity, grow, device, **layout)
 
+    @untraced
     def insert(
         self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
     ) -> Array | None:
@@ -53,7 +55,7 @@ class ShardedHashMap(Sharded):
             # Rounding each rank's sum to 16 bits would lose what one map keeps.
             wide = batch._value and batch._value.is_float and batch._value.size == 2 and reduce == "sum"
             if layout and wide:
-                values = place.take(values, "values", batch._value)
+                values = values if arguments.is_empty_list(values) else place.take(values, "values", batch._value)
                 batch = HashMap(**{**layout, "value_dtype": FLOAT32}, device=place.device)
             won = batch.insert(keys, values, reduce=reduce, mask=mask, return_won=as_flag(return_won, "return_won"))
             if layout is None:
@@ -92,6 +94,7 @@ class ShardedHashMap(Sharded):
         """As `HashMap.contains`."""
         return self._find("contains", keys, need_found=True)[1]
 
+    @untraced
     def erase(self, keys: Any, *, mask: Any = None) -> None:
         """As `HashMap.erase`."""
         local, place = self._local, self._place_for(keys)
@@ -106,6 +109,7 @@ class ShardedHashMap(Sharded):
             route = self._route(step, place, keys, mask)[0]
         return local.erase(route.send_keys())
 
+    @untraced
     def items(self) -> tuple[Array, Array]:
         """All ranks' keys and values, by ascending key, on every rank."""
         whole = HashMap(key_shape=self._local._key_shape)

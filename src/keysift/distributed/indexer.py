@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from keysift.arrays import Array, Place, as_flag
+from keysift.arrays.place import untraced
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import HashMap, Indexer, arguments
@@ -41,6 +42,7 @@ class ShardedIndexer(Sharded):
         )
         """The keys again, sharded by id, for `decode`."""
 
+    @untraced
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
         """As `Indexer.insert`."""
         layout, place = self._agree_on_layout(keys, 0), self._place_for(keys)
@@ -75,6 +77,7 @@ class ShardedIndexer(Sharded):
         """As `Indexer.lookup`."""
         return self._find("lookup", keys)[0]
 
+    @untraced
     def decode(self, ids: Any) -> Array:
         """As `Indexer.decode`."""
         place = self._place_for(ids)
@@ -82,6 +85,7 @@ class ShardedIndexer(Sharded):
             ids = arguments.take_ids(place, ids)
         return self._by_id.get(ids, default=0)
 
+    @untraced
     def keys(self) -> Array:
         """All keys, by id, on every rank."""
         keys, ids = self._gather_items("keys")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from keysift.arrays import Array, Place, as_count, as_flag, place_on
+from keysift.arrays.place import untraced
 from keysift.distributed.routing import Route
 from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
@@ -44,7 +45,9 @@ class Sharded:
         return dict(zip(names, (table._key, table._key_shape, table._value, table._value_shape), strict=True))
 
     def _place_for(self, keys: Any = None) -> Place:
-        return place_on("torch", self._device or (keys.device if isinstance(keys, torch.Tensor) else "cpu"))
+        """Never raises, so that it may run outside a step."""
+        on_gpu = isinstance(keys, torch.Tensor) and keys.is_cuda
+        return place_on("torch", self._device or (keys.device if on_gpu else "cpu"))
 
     def _agree_on_layout(self, keys: Any, values: Any) -> dict[str, Any] | None:
         """The dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
@@ -72,6 +75,7 @@ class Sharded:
         numbers = table.number(keys, mask)[0]
         return Route(self._team, step, place, table.keys(length), table.size()), numbers
 
+    @untraced
     def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
         """Values, and whether each key was found where that is needed, in three collectives."""
         local, place = self._local, self._place_for(keys)
@@ -85,7 +89,7 @@ class Sharded:
             route, numbers = self._route(step, place, keys, fits)
             shape = (*numbers.shape, *(local._value_shape or ()))
             if default is not None:
-                default = place.take(default, "default", local._value)
+                default = place.detach(place.take(default, "default", local._value))
                 if default.ndim and default.shape not in (shape, local._value_shape):
                     raise ValueError(f"default must be a scalar, one value, or of shape {shape}; got {default.shape}")
             step.flag = need_found or default is not None

@@ -21,6 +21,7 @@ class _Static:
     """A mutable container without its state. Those with equal settings share their traces."""
 
     settings: tuple[Any, ...]
+    shapes: tuple[tuple[int, ...], ...]
     shell: Container = dataclasses.field(compare=False, repr=False)
 
 
@@ -47,7 +48,8 @@ class Immutable:
         self._absorb(container)
 
     def _absorb(self, container: Container) -> None:
-        self._hold(_Static(container._signature(), container._over(container._place, ())), container._arrays())
+        state, shell = container._arrays(), container._over(container._place, ())
+        self._hold(_Static(container._signature(), tuple(array.shape for array in state), shell), state)
 
     def _hold(self, static: _Static, state: Sequence[Array]) -> None:
         self._static, self._state = static, tuple(state)
@@ -61,8 +63,17 @@ class Immutable:
         return built
 
     def _open(self, after: Sequence[Array] = ()) -> Any:
-        place = on_jax.place_of(self._state[0], "the container", owns_state=False)
-        return self._static.shell._over(place.after(after), self._state)
+        if not self._is_whole():
+            raise ValueError(
+                f"this {type(self).__name__} is batched, or its leaves were changed; call a batch under `jax.vmap`"
+            )
+        state = [array if isinstance(array, jax.Array) else jax.numpy.asarray(array) for array in self._state]
+        place = on_jax.place_of(state[0], "the container", owns_state=False)
+        return self._static.shell._over(place.after(after), state)
+
+    def _is_whole(self) -> bool:
+        pairs = zip(self._state, self._static.shapes, strict=True)
+        return all(getattr(leaf, "shape", None) == shape and leaf.dtype == "int32" for leaf, shape in pairs)
 
     def _read(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         member = getattr(self._open(), name)
@@ -89,6 +100,12 @@ class Immutable:
         restored._absorb(cls._MUTABLE._restore(settings, contents, place))
         return restored
 
+    def __copy__(self: T) -> T:
+        return self._assemble(self._static, [array.copy() for array in self._state])
+
+    def __deepcopy__(self: T, memo: dict[int, Any]) -> T:
+        return self.__copy__()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pickles.reduce(self)
 
@@ -97,8 +114,8 @@ class Immutable:
         return int(self.size)
 
     def __repr__(self) -> str:
-        if not isinstance(self._state[0], jax.Array) or isinstance(self._state[0], jax.core.Tracer):
-            return f"jax.{type(self).__name__}(capacity={self.capacity}, traced)"
+        if not self._is_whole() or isinstance(self._state[0], jax.core.Tracer):
+            return f"jax.{type(self).__name__}(capacity={self.capacity}, traced or batched)"
         return f"jax.{self._open()!r}"
 
     @property

@@ -8,17 +8,24 @@ import json
 import sys
 from typing import Any
 
+from keysift.runtime.dtypes import SIGNED, UNSIGNED
 from keysift.storage import snapshot
 
 
 def reduce(container: Any, as_tensors: bool = True) -> tuple[Any, ...]:
     taken = snapshot.take(container)
     if as_tensors and taken.header["library"] == "torch" and taken.contents:
-        return rebuild, (json.dumps(taken.header), taken.contents)  # As tensors, so that `map_location` moves them.
+        # As tensors, so that `map_location` moves them. PyTorch cannot unpickle wide unsigned ones.
+        place, contents = container._place, dict(taken.contents)
+        unsigned = [name for name, tensor in contents.items() if place.dtype(tensor).kind == "u"]
+        for name in unsigned:
+            contents[name] = place.view(contents[name], SIGNED[place.dtype(contents[name]).size])
+        return rebuild, (json.dumps({**taken.header, "as_signed": unsigned}), contents)
     from safetensors.numpy import save
 
     tensors, metadata = snapshot.to_tensors(taken)
-    device = str(getattr(container.device, "platform", container.device) or "cpu")
+    device: Any = container.device or "cpu"
+    device = f"{device.platform}:{device.local_hardware_id}" if hasattr(device, "platform") else str(device)
     return rebuild, (metadata["keysift"], save(tensors), metadata["crc32"], device)
 
 
@@ -41,6 +48,8 @@ def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu")
     assert place is not None
     with snapshot.reading("the pickle"):
         taken = {name: place.take(tensor, name) for name, tensor in contents.items()}
+        for name in parsed.get("as_signed", ()):
+            taken[name] = place.view(taken[name], UNSIGNED[place.dtype(taken[name]).size])
         return snapshot.restore(snapshot.Snapshot(parsed, taken), place)
 
 

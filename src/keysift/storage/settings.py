@@ -29,7 +29,14 @@ def decode(value: Any, library: str | None) -> Any:
         return tuple(decode(item, library) for item in value)
     if not isinstance(value, dict):
         return value
-    return decode_dtype(value["dtype"], library) if "dtype" in value else _decode_tree(value)
+    return decode_dtype(value["dtype"], library) if "dtype" in value else _as_seen_here(_decode_tree(value))
+
+
+def _as_seen_here(saved: trees.Structure) -> trees.Structure:
+    """A dataclass that is registered with JAX is opened by JAX, provided that its leaves keep their order."""
+    markers = [np.array(number) for number, _ in enumerate(trees.leaf_names(saved, ""))]
+    leaves, seen = trees.flatten(trees.unflatten(saved, markers))
+    return seen if list(map(id, leaves)) == list(map(id, markers)) else saved
 
 
 def _dtype_name(dtype: DType) -> Any:
