@@ -31,6 +31,12 @@ def distinct_numbers(n, device="cuda"):
     return torch.arange(n, device=device)
 
 
+def nearly_distinct_numbers(n, device="cuda"):
+    """One repeat in a hundred, which already moves nearly every id away from its key's position."""
+    numbers = distinct_numbers(n, device)
+    return numbers - (numbers % 100 == 99).long()
+
+
 def zipf_numbers(n, device="cuda", exponent=1.1):
     """`n` draws from 0 to `n - 1`, with a chance that falls as a power of the number."""
     uniform = torch.rand(n, dtype=torch.float64, device=device)
@@ -301,7 +307,7 @@ def cases():
         for reduce in "last", "sum":
             yield Case(f"insert {size} Zipf, {reduce}", bind(insert_repeated, n, reduce, False))
             yield Case(f"insert {size} all present, {reduce}", bind(insert_repeated, n, reduce, True))
-        for name, draw in draws.items():
+        for name, draw in {**draws, "99% distinct": nearly_distinct_numbers}.items():
             yield Case(f"Indexer.insert {size} {name}, presized", bind(number_keys, n, draw))
     yield Case("grow from empty to 1e8 in 100 batches", bind(grow_from_empty, 10**8))
     yield Case("Indexer.insert [1e7, 3] int32, presized", bind(number_voxels, 10**7))
