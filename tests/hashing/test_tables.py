@@ -62,6 +62,15 @@ def test_extreme_tags_and_a_cluster_that_wraps(backend, known_seed, layout, capa
     backend.assert_same(m.get(backend.array(keys[kept])), values[kept])
 
 
+def test_tags_with_spare_buckets_in_a_long_batch(gpu_backend, known_seed, rng):
+    keys = rng.integers(0, 2**63, 30_000 if gpu_backend.emulated else 1_000_000).astype("u8")
+    keys[:32] = [key_with_tag(top << 60) for top in range(16)] * 2
+    values, m = np.arange(len(keys), dtype="i4"), ks.HashMap(len(keys))
+    m.insert(gpu_backend.array(keys), gpu_backend.array(values))
+    assert len(m) == len(keys) - 16
+    gpu_backend.assert_same(m.get(gpu_backend.array(keys[16:])), values[16:])
+
+
 def test_wide_keys_with_one_tag_stay_apart(backend, known_seed):
     keys = np.array([[first, mix(first ^ SEED) ^ 99] for first in range(50)] * 2, "u8")
     ix = ks.Indexer(key_shape=(2,))
