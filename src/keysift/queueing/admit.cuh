@@ -98,6 +98,8 @@ __device__ __forceinline__ void sort_slice(const Bits<T>* keys, const u8* mask, 
     for (int i = 0; i < parts; ++i) place += shared.counts[i * width + threadIdx.x];
     tiles.ranks[tile][place] = rank;
     tiles.rows[tile][place] = row;
+  } else if (part == 0) {  // `admit` loads these before it knows the length.
+    tiles.ranks[tile][index] = tiles.rows[tile][index] = 0;
   }
   if (index == 0 && part == 0) tiles.lengths[tile] = length;
 }

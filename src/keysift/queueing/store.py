@@ -75,8 +75,10 @@ class Store:
     @classmethod
     def create(cls, place: Place, form: Form, structure: trees.Structure) -> Store:
         require_capacity(form.capacity, "capacity")
-        state = [place.full((HEADER_WORDS,), 0, INT32), place.empty((geometry_of(form).words,), INT32)]
-        return cls(place, form, structure, state)
+        shape = (geometry_of(form).words,)
+        # Growth also copies unused bytes, which a GPU's sanitizer reports unless they were written once.
+        storage = place.full(shape, 0, INT32) if place.on_gpu else place.empty(shape, INT32)
+        return cls(place, form, structure, [place.full((HEADER_WORDS,), 0, INT32), storage])
 
     def enlarged(self, capacity: int) -> Store:
         """A copy with more room."""
