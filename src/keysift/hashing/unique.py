@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keysift.arrays import Array, Place, as_flag, place_of
+from keysift.arrays.place import untraced
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
 from keysift.hashing.operations import batch_shape
@@ -22,6 +23,7 @@ def number_alone(
     return table, ids, new
 
 
+@untraced
 def unique(
     keys: Any,
     *,
