@@ -40,7 +40,7 @@ _Api = _struct(
     also_skipped=c_void_p * 12,
     get_device=_Function,
 )
-_Buffer = _struct(dtype=c_int, data=c_int64)
+_Buffer = _struct(dtype=c_int, data=c_int64, rank=c_int64, shape=POINTER(c_int64))
 _Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(c_int64))
 _DATA = ctypes.cast(_Buffer.data.offset, POINTER(c_int64))
 """`_DATA[address >> 3]` is the data of the `_Buffer` at an address, at a fraction of the cost of making one."""
@@ -102,6 +102,15 @@ class Call:
             addresses.insert(position, 0)
         return addresses, workspace
 
+    def require_workspace(self, frame: Any, nbytes: int) -> None:
+        """XLA's buffer was sized while tracing, for the default device, which need not be the one that runs."""
+        given = _Buffer.from_address(frame.outputs.items[self._results - 1]).shape[0]
+        if given < nbytes:
+            raise RuntimeError(
+                f"{self.operation} was traced for another device, with {given} bytes of workspace where this GPU "
+                f"needs {nbytes}; call it under `jax.default_device` of the GPU that holds its inputs"
+            )
+
 
 _calls: dict[int, Call] = {}
 
@@ -119,7 +128,10 @@ def _run_on_gpu(call: Call, frame: Any) -> None:
     if api.get_stream(ctypes.addressof(stream)) or api.get_device(ctypes.addressof(device)):
         raise RuntimeError("XLA did not name its stream and device")
     addresses, workspace = call.addresses(frame)
-    call.plan(device.ordinal).launch(stream.stream, workspace, *addresses, *call.scalars)
+    plan = call.plan(device.ordinal)
+    if plan.workspace:
+        call.require_workspace(frame, plan.workspace)
+    plan.launch(stream.stream, workspace, *addresses, *call.scalars)
 
 
 @functools.cache
