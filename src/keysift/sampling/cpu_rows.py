@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from keysift.arrays import Array
 from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, trailing_zeros
+from keysift.runtime.intrinsics import bit_cast, prefetch, trailing_zeros
 from keysift.sampling.cpu_weights import INDEX_BITS, INFINITY, Scale, holds, index_of, rank_of, value_of, weight_of
 
 SPAN = 64
@@ -65,6 +65,8 @@ def fold(row: Array, tops: Array) -> None:
         tops[i] = -INFINITY
     for start in range(0, len(row), len(tops) or 1):
         part = row[start : start + len(tops)]
+        for line in range(0, len(tops), 16):  # A page ahead, which the hardware does not fetch by itself.
+            prefetch(row, start + 1024 + line)
         for i in range(len(part)):
             tops[i] = part[i] if part[i] > tops[i] else tops[i]
 
