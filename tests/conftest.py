@@ -10,6 +10,8 @@ from keysift.runtime.gpu import Gpu, Kernel
 from tests.backends import JaxBackend, NumpyBackend, TorchBackend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests compile thousands of tiny programs, each to run once.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 BACKENDS = {
@@ -29,7 +31,7 @@ FIXTURES = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default="numpy,torch,cuda", help=f"some of {','.join(BACKENDS)}")
+    parser.addoption("--backends", default="numpy,torch,cuda,jax_cpu,jax_gpu", help=f"some of {','.join(BACKENDS)}")
     parser.addoption("--emulate", action="store_true", help="short for --backends=emulated")
     parser.addoption("--archs", default="75,90", help=f"what to compile for without a GPU, of {list(SHARED_KB)}")
     parser.addoption("--portable", action="store_true", help="treat the GPU as the oldest supported one")
