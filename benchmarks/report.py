@@ -63,10 +63,21 @@ def machine(results):
     return f"{results['gpu']}; {results['cpu']}, {results['threads']} threads; {results['date']}. Versions: {versions}."
 
 
+def sharding_model(results):
+    """One rank's measured time, plus that of its bytes over the slowest link, with no overlap."""
+    case = next(case for case in results["cases"] if case["name"] == "sharded get of 1e7 distinct keys, one rank")
+    lines = ["| GPUs | slowest link, GB/s each way | modelled µs a call | modelled keys a second |", "|---" * 4 + "|"]
+    for gpus, link, speed, share in (8, "NVLink", 450, 7 / 8), (64, "InfiniBand", 50, 56 / 64):
+        time = case["times"][OURS] + share * case["notes"]["bytes"] / speed / 1e3
+        lines.append(f"| {gpus} | {link}, {speed} | {number(time)} | {gpus * 1e7 / time / 1e3:.0f} billion |")
+    return "\n".join(lines)
+
+
 def page(text, results):
     def draw(match):
         cases = [case for case in results["cases"] if case["family"] == match[2]]
-        return f"{match[1]}{machine(results) if match[2] == 'machine' else table(cases)}\n{match[3]}"
+        special = {"machine": machine, "model": sharding_model}.get(match[2])
+        return f"{match[1]}{special(results) if special else table(cases)}\n{match[3]}"
 
     return TABLE.sub(draw, text)
 
