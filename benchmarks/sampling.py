@@ -105,13 +105,16 @@ def eager() -> Result:
         "FlashInfer cake_sampling": cake and functools.partial(cake.top_k_top_p_sampling_from_probs, probs, 50, 0.9),
     }
     seeds = {"seed": 1, "offset": 4}, {"philox_seed": 1, "philox_offset": 4}
-    times, notes = {}, {}
+    timed = {}
     for (name, call), seed in zip(calls.items(), seeds, strict=True):
         if call:
             check(call(), probs, *_parameters(SMALL_K, 1, VOCAB, "cuda"))
-            notes[f"{name} unseeded"] = round(wall_time(call, repeats=200, budget=0.1), 1)
-        times[name] = call and wall_time(functools.partial(call, **seed), repeats=200, budget=0.1)
-    return Result(times, "wall", notes)
+            timed |= {name: functools.partial(call, **seed), f"{name} unseeded": call}
+    # The host's speed drifts, so the contestants take short turns.
+    turns = [{name: wall_time(call, repeats=200, budget=0) for name, call in timed.items()} for _ in range(9)]
+    medians = {name: statistics.median(turn[name] for turn in turns) for name in timed}
+    notes = {name: round(time, 1) for name, time in medians.items() if name not in calls}
+    return Result({name: medians.get(name) for name in calls}, "wall", notes)
 
 
 def on_cpu(setting: Setting) -> Result:
