@@ -77,7 +77,7 @@ def fail_at(monkeypatch, place, turn, fault):
 
         return call
 
-    for name in ("empty", "run"):
+    for name in ("empty", "full", "run"):
         monkeypatch.setattr(type(place), name, counted(getattr(type(place), name)))
     return taken
 
@@ -104,7 +104,7 @@ def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, name, fault):
             except (MemoryError, KeyboardInterrupt):
                 pass
             else:
-                assert 2 < len(taken) < turn
+                assert 2 <= len(taken) < turn
                 return
         if fault == "interrupt":
             write(twin, *large[:2])
