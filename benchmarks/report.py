@@ -13,7 +13,8 @@ TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # A bar is the geometric mean over the GPU cases of a family whose whole names match.
 JOBS = [
     ("hash get, 1e6 to 1e8 keys", "hashing", r"get 1e\d"),
-    ("hash insert, 1e6 to 1e8 keys", "hashing", r"insert 1e\d distinct, presized"),
+    ("hash insert, 1e6 keys", "hashing", r"insert 1e6 distinct, presized"),
+    ("hash insert, 1e7 and 1e8 keys", "hashing", r"insert 1e[78] distinct, presized"),
     ("keys to ids, distinct", "hashing", r"Indexer.insert 1e\d distinct, presized"),
     ("keys to ids, Zipf", "hashing", r"Indexer.insert 1e\d Zipf, presized"),
     ("merge, keys only", "merging", r"merge 2 × 2\^\d+ float32, keys only"),
@@ -23,7 +24,7 @@ JOBS = [
     ("top-4, short rows", "selection", r"segment_topk, 4M Poisson.*"),
     ("top-k, power-law rows", "selection", r"segment_topk, 2M Pareto.*"),
     ("top-k, dense rows", "selection", r"topk, .*"),
-    ("sample, top-k and top-p", "sampling", r"(shuffled )?probs, k=.*geometric mean"),
+    ("sample, top-k and top-p", "sampling", r"shuffled probs, k=.*geometric mean"),
     ("sample, top-p alone", "sampling", r"probs, p=.*geometric mean"),
     ("sample, top-p, flat rows", "sampling", r"flat probs, p=.*"),
     ("sample, mixed k", "sampling", r"probs, mixed.*geometric mean"),
