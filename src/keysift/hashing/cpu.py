@@ -22,7 +22,7 @@ from keysift.hashing.geometry import (
     as_geometry,
 )
 from keysift.runtime import dtypes, pool
-from keysift.runtime.operation import Buffer
+from keysift.runtime.operation import Buffer, ceil_div
 from keysift.runtime.order import order_of
 
 _GRAIN = 16_384
@@ -102,27 +102,29 @@ def lookup(
     pool.run(cpu_keys.lookup, parts, table, batch, _source(default, bits), _address(values), _address(found))
 
 
-def _tags(table: Table, batch: Batch, parts: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    tags, where = np.empty(batch.size, np.int64), np.empty(batch.size, np.int64)
-    pool.run(cpu_keys.tag_keys, parts, table, batch, tags, where)
-    return tags, where
-
-
 def _claim_cells(
     geometry: Geometry, state: Buffer, table: Table, batch: Batch, ids: Buffer | None = None, new: Buffer | None = None
 ) -> NDArray[np.int64]:
     """Finds or makes the cell of every key that fits; returns `where`, as cpu_keys.py describes it."""
     header, parts = _header(state), pool.parts_for(batch.size, _GRAIN)
-    tags, where = _tags(table, batch, parts)
+    where, order = np.empty(batch.size, np.int64), np.empty(batch.size, np.uint16)
     count, begin = table.old_count, 0
     while begin < batch.size:
         # Threads may share a stretch in which all new keys fit, or none. One thread takes the others.
         room, left = geometry.rows - int(header[COUNT]), batch.size - begin
         limited = geometry.fixed and 0 < room < left
         length = min(left, max(room, 2 * _GRAIN)) if limited else left
-        owners = 1 if limited and room < length else min(pool.parts_for(length, _GRAIN), table.regions, _MOST_SCANNERS)
+        owners = 1 if limited and room < length else min(pool.parts_for(length, _GRAIN), table.regions)
         tallies = np.empty((owners, 2), np.int64)
-        pool.run(cpu_keys.claim, owners, table, batch, tags, where, begin, begin + length, room, tallies)
+        runs = np.zeros((ceil_div(length, cpu_keys.CHUNK), owners + 2), np.int64)
+        stretch, dealers = (
+            (where[begin : begin + length], order[begin : begin + length]),
+            pool.parts_for(length, _GRAIN),
+        )
+        pool.run(cpu_keys.deal, dealers, table, batch, begin, *stretch, runs)
+        pool.run(cpu_keys.claim, owners, table, batch, begin, *stretch, runs, room, tallies)
+        if owners > 1 or batch.mask:
+            pool.run(cpu_keys.collect, dealers, *stretch)
         added, refused = tallies.sum(0)
         header[COUNT] += added
         header[OVERFLOWED] |= refused > 0
@@ -161,8 +163,8 @@ def insert(
 
 
 def erase(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:
-    _, table, batch, parts = _unpack(options[0], state, keys, mask)
-    _header(state)[COUNT] = cpu_keys.erase(table, batch, _tags(table, batch, parts)[0])
+    _, table, batch, _ = _unpack(options[0], state, keys, mask)
+    _header(state)[COUNT] = cpu_keys.erase(table, batch)
 
 
 def foresee(options: Any, state: Buffer, keys: Buffer, mask: Buffer | None, entries: Buffer) -> None:

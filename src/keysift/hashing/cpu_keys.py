@@ -17,7 +17,7 @@ from keysift.runtime import jit
 from keysift.runtime.intrinsics import leading_zeros
 
 Array = Any
-_SCANNED_AT_ONCE = 8192
+CHUNK = 16_384
 
 
 @jit.kernel
@@ -62,48 +62,77 @@ def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None,
 
 
 @jit.kernel
-def tag_keys(part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array) -> None:
-    begin, end = t.share(batch.size, part, parts)
-    for i in range(begin, end):
-        tags[i], where[i] = t.tag_of(table, t.key_at(table, batch.keys, i)), NONE
+def deal(
+    part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array
+) -> None:
+    """Puts the tags of each chunk of a stretch into `where`, in runs by owner, so that each owner reads only its own.
+
+    An owner has a range of regions; masked keys come last. `order` gets their offsets in the chunk, and `runs[chunk]`,
+    which starts as zeros, where each owner's run begins. `where` and `order` start at position `begin` of the batch.
+    """
+    low, high = t.share(len(runs), part, parts)
+    nobody = runs.shape[1] - 2
+    tags, owners = np.empty(min(CHUNK, len(where)), np.int64), np.empty(min(CHUNK, len(where)), np.int64)
+    owners_of_region = (nobody << 32) // table.regions
+    for chunk in range(low, high):
+        start, length = chunk * CHUNK, min(CHUNK, len(where) - chunk * CHUNK)
+        for k in range(length):
+            tags[k] = t.tag_of(table, t.key_at(table, batch.keys, begin + start + k))
+            owner = t.region_of(table, tags[k]) * owners_of_region >> 32
+            owners[k] = owner if t.has(batch, begin + start + k) else nobody
+            runs[chunk, owners[k]] += 1
+        for owner in range(nobody + 1):
+            runs[chunk, owner + 1] += runs[chunk, owner]
+        for k in range(length - 1, -1, -1):
+            runs[chunk, owners[k]] -= 1
+            to = start + runs[chunk, owners[k]]
+            where[to], order[to] = NONE if owners[k] == nobody else tags[k], k
 
 
 @jit.kernel
 def claim(
-    part: int, parts: int, table: Table, batch: Batch, tags: Array, where: Array, begin: int, end: int,
-    room: int, tallies: Array,
+    part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array, room: int,
+    tallies: Array,
 ) -> None:  # fmt: skip
-    """Finds or takes the slots of the keys from `begin` to `end`; each part adds at most `room`.
+    """Each owner finds or takes the slots of its keys, in the batch's order, adding at most `room`.
 
-    A part owns a range of regions, and takes its keys in the batch's order. A new key of a table with rows gets the
-    provisional row `count + position`, and its first occurrence has its slot in `where`. `tallies[part]` receives how
-    many keys were added and turned away.
+    Results replace the tags. A new key of a table with rows gets the provisional row `count + position`, and its first
+    occurrence has its slot in `where`. `tallies[part]` receives how many keys were added and turned away.
     """
-    low, high = t.share(table.regions, part, parts)
-    own, added, refused = np.empty(min(end - begin, _SCANNED_AT_ONCE), np.int64), 0, 0
-    for start in range(begin, end, _SCANNED_AT_ONCE):
-        owned = 0
-        for i in range(start, min(end, start + _SCANNED_AT_ONCE)):
-            own[np.uint64(owned)] = i
-            region = t.region_of(table, tags[np.uint64(i)])
-            owned += (low <= region) & (region < high)
-        for turn in range(-AHEAD, owned):
-            if turn + AHEAD < owned:
-                t.prefetch_slot(table, t.home(table, tags[own[turn + AHEAD]]))
-            if turn < 0 or not t.has(batch, own[turn]):
+    added = refused = 0
+    for chunk in range(len(runs)):
+        first, end = chunk * CHUNK + runs[chunk, part], chunk * CHUNK + runs[chunk, part + 1]
+        for turn in range(first - AHEAD, end):
+            if turn + AHEAD < end:
+                t.prefetch_slot(table, t.home(table, where[turn + AHEAD]))
+            if turn < first:
                 continue
-            i = own[turn]
-            slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i))
+            tag, i = where[turn], begin + chunk * CHUNK + order[turn]
+            slot = t.probe(table, tag, t.key_at(table, batch.keys, i))
             if t.tag_in(table, slot):
-                where[i] = 2 * t.cell_of(table, slot)
+                where[turn] = 2 * t.cell_of(table, slot)
             elif added < room:
                 payload = ROW_BITS - table.old_count - i if table.in_rows else 0
-                t.take(table, slot, t.home(table, tags[i]), t.stored(table, tags[i]), payload)
-                where[i] = 2 * slot + 1
+                t.take(table, slot, t.home(table, tag), t.stored(table, tag), payload)
+                where[turn] = 2 * slot + 1
                 added += 1
             else:
+                where[turn] = NONE
                 refused += 1
     tallies[part, 0], tallies[part, 1] = added, refused
+
+
+@jit.kernel
+def collect(part: int, parts: int, where: Array, order: Array) -> None:
+    """Puts each chunk back in the batch's order."""
+    low, high = t.share((len(where) + CHUNK - 1) // CHUNK, part, parts)
+    dealt = np.empty(min(CHUNK, len(where)), np.int64)
+    for start in range(low * CHUNK, high * CHUNK, CHUNK):
+        length = min(CHUNK, len(where) - start)
+        for k in range(length):
+            dealt[order[start + k]] = where[start + k]
+        for k in range(length):
+            where[start + k] = dealt[k]
 
 
 @jit.helper
@@ -181,13 +210,14 @@ def _free_row(table: Table, hole: int, last: int) -> None:
 
 
 @jit.kernel
-def erase(table: Table, batch: Batch, tags: Array) -> int:
+def erase(table: Table, batch: Batch) -> int:
     """Returns the new count."""
     count = table.old_count
     for i in range(batch.size):
         if i + AHEAD < batch.size:
-            t.prefetch_slot(table, t.home(table, tags[i + AHEAD]))
-        slot = t.probe(table, tags[i], t.key_at(table, batch.keys, i))
+            t.prefetch_slot(table, t.home(table, t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))))
+        key = t.key_at(table, batch.keys, i)
+        slot = t.probe(table, t.tag_of(table, key), key)
         if t.has(batch, i) and t.tag_in(table, slot):
             row = t.row_in(table, slot)
             _free_slot(table, slot)
