@@ -10,8 +10,9 @@ from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 from keysift.selection.cuda import Shape, plan_selection
 from keysift.selection.operations import Options
 
-_THREADS, _MOST_ROUNDS, _DIGIT_BITS = 1024, 16, 8
-_STATIC_SHARED = 19 << 10
+_THREADS, _DIGIT_BITS = 512, 8
+# Of each array, for each thread of a tile. Tiles are large, since a write to part of a line costs a read as well.
+_THREAD_BYTES = 64
 
 
 def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: Spec | None) -> Plan:
@@ -22,8 +23,7 @@ def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: S
     selection = plan_selection(gpu, options, shape._replace(row_ptr=SIGNED[position_bytes]))
 
     position, score = UNSIGNED[position_bytes].cuda, UNSIGNED[scores.dtype.size].cuda
-    round_bytes = _THREADS * (2 * position_bytes + scores.dtype.size)
-    rounds = min((gpu.max_shared - _STATIC_SHARED) // round_bytes, _MOST_ROUNDS)
+    rounds = _THREAD_BYTES // max(position_bytes, scores.dtype.size)
     path, tiles = "selection/grouping.cuh", ceil_div(edges, _THREADS * rounds)
     sum_counts, find_rows = gpu.load(path, f"sum_counts<{position}>", f"find_rows<{position}>")
     find = find_rows.configure(ceil_div(count + 1, 4 * 256), 256)
@@ -34,7 +34,7 @@ def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: S
         types = f"{position if passes else groups.dtype.cuda}, {position}, {rounds}"
         count_digits, move_edges = gpu.load(path, f"count_digits<{types}>", f"move_edges<{types}, {score}>")
         add_up = sum_counts.configure(1 << bits, min(1024, 32 * max(1, ceil_div(tiles, 256))))
-        move = move_edges.configure(tiles, _THREADS, shared=rounds * round_bytes)
+        move = move_edges.configure(tiles, _THREADS, shared=_THREADS * _THREAD_BYTES)
         passes.append((count_digits.configure(tiles, _THREADS), add_up, move, shift, bits))
         shift += bits
 
@@ -52,7 +52,7 @@ def plan_groups(gpu: Gpu, options: Options, groups: Spec, scores: Spec, row_k: S
             targets = [workspace + offset for offset in copies[number % 2]]
             count_tiles(stream, *this_pass)
             add_up(stream, workspace + counts, workspace + totals, tiles)
-            move(stream, *this_pass, origin, moved if carried else 0, *targets, gpu.multiprocessors)
+            move(stream, *this_pass, origin, moved if carried else 0, *targets)
             ids, origin, moved = targets
         find(stream, ids, workspace + row_ptr, edges, count)
         arrays = workspace + row_ptr, moved if carried else scores, row_k, out, indices, origin

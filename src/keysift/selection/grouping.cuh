@@ -8,7 +8,7 @@
 #include "selection/hints.cuh"
 
 constexpr int DIGITS = 256;
-constexpr int TILE_THREADS = 1024, TILE_WARPS = TILE_THREADS / WARP;  // Each thread has ROUNDS edges.
+constexpr int TILE_THREADS = 512, TILE_WARPS = TILE_THREADS / WARP;  // Each thread has ROUNDS edges.
 
 template <class Id, class Position> struct Pass {
   const Id* ids;
@@ -80,22 +80,20 @@ __device__ __forceinline__ u32 lanes_alike(u32 digit) {
   return alike;
 }
 
-// The tile is put in order in shared memory, so that each digit's edges leave together: a write that fills only
-// part of a line costs a read as well, so tiles are as large as fits. Null `origin` stands for each edge's own
-// position; null `scores` stay behind. The tile `ahead` of this one, which takes its place, is fetched meanwhile.
+// The tile is put in order in shared memory, one array after another, so that each digit's edges leave together.
+// Null `origin` stands for each edge's own position; null `scores` stay behind.
 template <class Id, class Position, int ROUNDS, class Score>
 __global__ void __launch_bounds__(TILE_THREADS, 1)
 move_edges(const Pass<Id, Position> pass, const Position* origin, const Score* scores, Position* new_ids,
-           Position* new_origin, Score* new_scores, i64 ahead) {
+           Position* new_origin, Score* new_scores) {
   constexpr int TILE = TILE_THREADS * ROUNDS;
-  Position* const staged_ids = dynamic_shared<Position>();
-  Position* const staged_origin = staged_ids + TILE;
-  Score* const staged_scores = reinterpret_cast<Score*>(staged_origin + TILE);
+  using Widest = Conditional<(sizeof(Score) > sizeof(Position)), Score, Position>;
+  Widest* const staged = dynamic_shared<Widest>();  // [TILE]
   __shared__ u16 starts[TILE_WARPS][DIGITS];
   __shared__ Position offsets[DIGITS], total_scratch[WARP];
   __shared__ u32 count_scratch[WARP];
 
-  // The last tile is filled up with edges of the highest digit, which puts them at its end.
+  // The last tile is filled up with its last edge under the highest digit, which puts the copies at its end.
   const Position tile_start = Position(blockIdx.x) * TILE;
   const u32 size = min(Position(pass.edges) - tile_start, Position(TILE));
   const u32 first = warp_index() * WARP * ROUNDS + lane_index();
@@ -106,12 +104,12 @@ move_edges(const Pass<Id, Position> pass, const Position* origin, const Score* s
     ids[i] = pass.id(edge(i));
     if (first + WARP * i >= size) ids[i] = ~Position(0);
   }
-  const auto prefetch_tile = [&](auto* array, i64 tile) {
+  const auto prefetch_tile = [&](auto* array) {
     const u32 i = threadIdx.x * (128 / sizeof(*array));
-    if (array && i < TILE && tile * TILE + i < pass.edges) prefetch(array + tile * TILE + i);
+    if (array && i < size) prefetch(array + tile_start + i);
   };
-  prefetch_tile(origin, blockIdx.x);
-  prefetch_tile(scores, blockIdx.x);
+  prefetch_tile(origin);
+  prefetch_tile(scores);
   const bool is_digit = threadIdx.x >> pass.bits == 0;
   const Position total = is_digit ? pass.totals[threadIdx.x] : 0, earlier = is_digit ? pass.count() : 0;
 
@@ -121,7 +119,8 @@ move_edges(const Pass<Id, Position> pass, const Position* origin, const Score* s
   u32 slots[ROUNDS];
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i) {
-    const u32 digit = pass.digit(ids[i]), alike = lanes_alike(digit);
+    const u32 digit = pass.digit(ids[i]);
+    const u32 alike = lanes_alike(digit);
     slots[i] = ours[digit] + __popc(alike & lanes_below());
     __syncwarp();
     if (alike >> lane_index() == 1) ours[digit] = slots[i] + 1;
@@ -138,7 +137,7 @@ move_edges(const Pass<Id, Position> pass, const Position* origin, const Score* s
   const Position offset = block_scan(total, total_scratch).before + earlier - start;
   if (is_digit) {
     offsets[threadIdx.x] = offset;
-#pragma unroll 8
+#pragma unroll
     for (int warp = 0; warp < TILE_WARPS; ++warp) {
       const u32 of_warp = starts[warp][threadIdx.x];
       starts[warp][threadIdx.x] = start;
@@ -147,28 +146,44 @@ move_edges(const Pass<Id, Position> pass, const Position* origin, const Score* s
   }
   __syncthreads();
 
-  const auto stage = [&](auto* staged, auto read) {
-    decltype(read(0)) mine[ROUNDS];
 #pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) mine[i] = read(i);
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) staged[slots[i]] = mine[i];
-  };
-#pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) slots[i] += ours[pass.digit(ids[i])];
-  stage(staged_ids, [&](int i) { return ids[i]; });
-  stage(staged_origin, [&](int i) { return origin ? origin[edge(i)] : edge(i); });
-  if (scores) stage(staged_scores, [&](int i) { return scores[edge(i)]; });
-  prefetch_tile(pass.ids, blockIdx.x + ahead);
-  __syncthreads();
-
-#pragma unroll 4
-  for (u32 slot = threadIdx.x; slot < size; slot += TILE_THREADS) {
-    const Position id = staged_ids[slot], place = offsets[pass.digit(id)] + slot;
-    new_ids[place] = id;
-    new_origin[place] = staged_origin[slot];
-    if (scores) new_scores[place] = staged_scores[slot];
+  for (int i = 0; i < ROUNDS; ++i) {
+    slots[i] += ours[pass.digit(ids[i])];
+    staged[slots[i]] = ids[i];
   }
+  // Each array's loads are under way while the one before it is written.
+  Widest next[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) next[i] = origin ? origin[edge(i)] : edge(i);
+  __syncthreads();
+  Position places[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) {
+    const u32 slot = threadIdx.x + TILE_THREADS * i;
+    const Position id = staged[slot];
+    places[i] = offsets[pass.digit(id)] + slot;
+    if (slot < size) new_ids[places[i]] = id;
+  }
+
+  const auto stage = [&] {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i) staged[slots[i]] = next[i];
+    __syncthreads();
+  };
+  const auto write = [&](auto* target) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i) {
+      if (threadIdx.x + TILE_THREADS * i < size) target[places[i]] = staged[threadIdx.x + TILE_THREADS * i];
+    }
+  };
+  stage();
+  if (!scores) return write(new_origin);
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i) next[i] = scores[edge(i)];
+  write(new_origin);
+  stage();
+  write(new_scores);
 }
 
 constexpr int SEARCHES = 4;
