@@ -16,7 +16,7 @@ PROBES = str(Path(__file__).with_name("probes.cuh"))
 BLOCKS, THREADS = 4, 96
 
 
-@jit.kernel
+@jit.parallel
 def rank_kernel(part, parts, values, order, out):
     for i in range(len(values) * part // parts, len(values) * (part + 1) // parts):
         out[i] = ordered(values[i], order)

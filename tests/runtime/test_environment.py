@@ -1,8 +1,12 @@
 """The kernel cache, the thread pool and imports, in fresh processes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
 import pytest
 
-from keysift.runtime import nvrtc, pool
+from keysift.runtime import jit, nvrtc, pool
+from keysift.runtime.intrinsics import fetch_and_add, load_atomic
 from tests import processes
 
 TOPK = "import keysift as ks; print(ks.topk([3.0, 9.0, 4.0], 2).indices.tolist())"
@@ -69,26 +73,53 @@ def test_a_missing_driver_says_what_to_install():
     assert "Install an NVIDIA driver" in processes.run(code, CUDA_VISIBLE_DEVICES="")
 
 
-def test_the_pool_works_after_fork_and_at_exit():
+@jit.parallel
+def tally(part, parts, counts):
+    counts[part] += 1
+    if part == len(counts) - 1 and counts[0] < 0:
+        raise MemoryError("no room")
+
+
+@jit.parallel
+def meet(part, parts, arrived):
+    """Ends only if all parts run at once."""
+    fetch_and_add(arrived, 0, 1)
+    while load_atomic(arrived, 0) < parts:
+        pass
+
+
+def test_the_pool_has_all_its_threads_after_sleep_and_fork_and_at_exit():
     code = """
-        import atexit, os
-        from keysift.runtime import pool
-        def total():
-            seen = []
-            pool.run(lambda part, parts: seen.append(part), 4)
-            return sum(seen)
-        total()
+        import atexit, os, time, numpy as np
+        from tests.runtime.test_environment import meet, pool
+        def gather():
+            pool.run(meet, 7, arrived := np.zeros(1, int))
+            return arrived[0]
+        print(gather(), time.sleep(0.1) or gather(), flush=True)
         if (child := os.fork()) == 0:
-            os._exit(total())
+            os._exit(gather())
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        atexit.register(lambda: print(total()))
+        atexit.register(lambda: print(gather()))
         """
-    assert processes.run(code, KEYSIFT_NUM_THREADS=4).split() == ["6", "6"]
+    assert processes.run(code, KEYSIFT_NUM_THREADS=7).split() == ["7"] * 4
+
+
+def test_concurrent_callers_have_each_part_run_once():
+    def count(parts):
+        counts = np.zeros(parts, int)
+        for _ in range(2000):
+            pool.run(tally, parts, counts)
+        return set(counts.tolist())
+
+    with ThreadPoolExecutor(4) as callers:
+        assert list(callers.map(count, [1, 2, 3, 50])) == [{2000}] * 4
 
 
 def test_the_pool_passes_on_errors():
-    with pytest.raises(ZeroDivisionError):
-        pool.run(lambda part, parts: 1 / (part - 2), 4)
+    with pytest.raises(MemoryError, match="no room"):
+        pool.run(tally, 4, np.full(4, -9))
+    pool.run(tally, 4, counts := np.zeros(4, int))
+    assert counts.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize("value", ["0", "many"])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.hashing import cpu_keys, cpu_values
+from keysift.hashing import cpu_keys, cpu_memory, cpu_values
 from keysift.hashing.cpu_table import Batch, Source, Table
 from keysift.hashing.geometry import (
     COUNT,
@@ -27,7 +27,7 @@ from keysift.runtime.order import order_of
 
 _GRAIN = 16_384
 """Keys that are worth a thread."""
-_BYTES_GRAIN = 1 << 21
+_BYTES_GRAIN = 1 << 20
 _MOST_SCANNERS = 16
 """Where every part scans the whole batch for its own keys, more parts than this gain nothing."""
 _MARGIN = 64
@@ -77,20 +77,15 @@ def _source(array: Buffer | None, bits: int) -> Source:
     return Source(_address(array), array.size if array else 0, bits)
 
 
-def _copy_part(part: int, parts: int, target: NDArray[Any], source: NDArray[Any] | None) -> None:
-    span = slice(len(target) * part // parts, len(target) * (part + 1) // parts)
-    target[span] = 0 if source is None else source[span]
-
-
-def _copy(target: NDArray[Any], source: NDArray[Any] | None) -> None:
-    """Zeros for `None`. On all threads, because the first touch of new memory is slow."""
-    pool.run(_copy_part, pool.parts_for(len(target), _BYTES_GRAIN), target, source)
+def _copy(target: int, source: int, nbytes: int) -> None:
+    """Zeros from the address 0. On all threads, because the first touch of new memory is slow."""
+    pool.run(cpu_memory.copy, pool.parts_for(nbytes, _BYTES_GRAIN), target, source, nbytes)
 
 
 def clear(options: Any, state: Buffer, seed: int) -> None:
-    offsets, memory = as_geometry(options[0]).offsets, state.view(np.uint8)
-    _copy(memory[: offsets.keys], None)
-    _copy(memory[offsets.values :], None)
+    offsets = as_geometry(options[0]).offsets
+    _copy(state.address, 0, offsets.keys)
+    _copy(state.address + offsets.values, 0, offsets.end - offsets.values)
     _header(state)[SEED] = seed
 
 
@@ -191,9 +186,9 @@ def _estimate_new(table: Table, batch: Batch) -> int:
 
 def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:
     old, new = map(as_geometry, options)
-    source, target, count = state.view(np.uint8), rebuilt.view(np.uint8), int(_header(state)[COUNT])
+    source, target, count = state.address, rebuilt.address, int(_header(state)[COUNT])
     clear((new,), rebuilt, 0)
-    target[:HEADER_BYTES] = source[:HEADER_BYTES]
+    _copy(target, source, HEADER_BYTES)
     if count == 0:
         return
     parts = min(pool.parts_for(old.slots, 4 * _GRAIN), new.regions)
@@ -201,8 +196,8 @@ def rebuild(options: Any, state: Buffer, rebuilt: Buffer) -> None:
     pool.run(cpu_keys.rebuild, parts, _table(old, state), _table(new, rebuilt), kept)
     if (schema := new.schema).in_rows:
         key_bytes, value_bytes = schema.key_width * schema.key.size, schema.value_width * schema.value.size
-        _copy(target[new.offsets.keys :][: count * key_bytes], source[old.offsets.keys :])
-        _copy(target[new.offsets.values :][: count * value_bytes], source[old.offsets.values :])
+        _copy(target + new.offsets.keys, source + old.offsets.keys, count * key_bytes)
+        _copy(target + new.offsets.values, source + old.offsets.values, count * value_bytes)
 
 
 def list_keys(options: Any, state: Buffer, keys: Buffer) -> None:

@@ -20,7 +20,7 @@ Array = Any
 CHUNK = 16_384
 
 
-@jit.kernel
+@jit.parallel
 def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, values: int, found: int) -> None:
     begin, end = t.share(batch.size, part, parts)
     tags, width, size = np.empty(2 * AHEAD, np.int64), table.value_width, table.value_size
@@ -44,7 +44,7 @@ def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, v
                 write(values, i * width + k, size, read(value, k, size))
 
 
-@jit.kernel
+@jit.parallel
 def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None, registers: Array) -> None:
     """Of the keys that the table lacks and whose tags are zero in `sieve`; or, without one, of all keys."""
     begin, end = t.share(batch.size, part, parts)
@@ -61,7 +61,7 @@ def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None,
         registers[part, register] = rank
 
 
-@jit.kernel
+@jit.parallel
 def deal(
     part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array
 ) -> None:
@@ -89,7 +89,7 @@ def deal(
             where[to], order[to] = NONE if owners[k] == nobody else tags[k], k
 
 
-@jit.kernel
+@jit.parallel
 def claim(
     part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array, room: int,
     tallies: Array,
@@ -122,7 +122,7 @@ def claim(
     tallies[part, 0], tallies[part, 1] = added, refused
 
 
-@jit.kernel
+@jit.parallel
 def collect(part: int, parts: int, where: Array, order: Array) -> None:
     """Puts each chunk back in the batch's order."""
     low, high = t.share((len(where) + CHUNK - 1) // CHUNK, part, parts)
@@ -140,7 +140,7 @@ def is_fresh(where: int) -> Any:
     return (where > 0) & (where & 1 == 1)
 
 
-@jit.kernel
+@jit.parallel
 def count_fresh(part: int, parts: int, where: Array, counts: Array) -> None:
     begin, end = t.share(len(where), part, parts)
     fresh = 0
@@ -149,7 +149,7 @@ def count_fresh(part: int, parts: int, where: Array, counts: Array) -> None:
     counts[part] = fresh
 
 
-@jit.kernel
+@jit.parallel
 def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array, counts: Array) -> None:
     """Gives first occurrences their final rows."""
     begin, end = t.share(batch.size, part, parts)
@@ -168,7 +168,7 @@ def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array,
             row += 1
 
 
-@jit.kernel
+@jit.parallel
 def follow_rows(part: int, parts: int, where: Array, count: int, ids: int, id_size: int, new: int) -> None:
     """Later occurrences copy the row of the first, whose entry of `where` stays as it is. Outputs may be null."""
     begin, end = t.share(len(where), part, parts)
@@ -227,7 +227,7 @@ def erase(table: Table, batch: Batch) -> int:
     return count
 
 
-@jit.kernel
+@jit.parallel
 def rebuild(part: int, parts: int, old: Table, new: Table, kept: int) -> None:
     """A part fills a range of the new regions, whose entries are in a range of the old ones."""
     low, high = t.share(new.regions, part, parts)

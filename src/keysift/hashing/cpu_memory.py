@@ -73,3 +73,22 @@ def write(array: int, index: int, size: int, bits: int) -> None:
         store(array + 2 * index, np.uint16, bits)
     else:
         store(array + index, np.uint8, bits)
+
+
+@intrinsic
+def _copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        with builder.if_else(cgutils.is_null(builder, source)) as (zeros, others):
+            with zeros:
+                cgutils.memset(builder, target, arguments[2], 0)
+            with others:
+                cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@jit.parallel
+def copy(part: int, parts: int, target: int, source: int, nbytes: int) -> None:
+    begin, end = nbytes * part // parts, nbytes * (part + 1) // parts
+    _copy_bytes(target + begin, source and source + begin, end - begin)

@@ -17,7 +17,7 @@ Array = Any
 LAST, FIRST, LEAST, ADD_INTEGER, ADD_FLOAT16, ADD_BFLOAT16, ADD_FLOAT32, ADD_FLOAT64 = range(8)
 
 
-@jit.kernel
+@jit.parallel
 def chain(part: int, parts: int, table: Table, where: Array, following: Array, follows: Array) -> None:
     """Links each position to the next with the same key. Both outputs start as zeros. A part owns runs of cells.
 
@@ -92,7 +92,7 @@ def _add(a: int, b: int, rule: int) -> Any:
     return _bits_of_float32(_as_float32(a) + _as_float32(b))
 
 
-@jit.kernel
+@jit.parallel
 def fold(
     part: int, parts: int, table: Table, where: Array, following: Array, follows: Array, values: Source, rule: int,
     order: Order, won: Array,

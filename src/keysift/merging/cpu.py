@@ -21,7 +21,7 @@ _SCAN_BLOCK = 1024
 _NO_INT32, _NO_INT64 = np.empty(0, np.int32), np.empty(0, np.int64)
 
 
-@jit.kernel
+@jit.parallel
 def _merge(
     part: int, parts: int, a: Array, b: Array, n: int, m: int, order: Order, keys: Array, index32: Array, index64: Array
 ) -> None:
@@ -56,7 +56,7 @@ def _merge(
         i, j = i + 1 - from_b, j + from_b
 
 
-@jit.kernel
+@jit.parallel
 def _move(part: int, parts: int, a: Array, b: Array, n: int, m: int, units: int, index: Array, merged: Array) -> None:
     """Reads both sides and keeps one, since a branch would be a coin toss. Neither side may be empty."""
     start, end = len(index) * part // parts, len(index) * (part + 1) // parts
@@ -70,7 +70,7 @@ def _move(part: int, parts: int, a: Array, b: Array, n: int, m: int, units: int,
                 merged[np.uint64(at * units + unit)] = x ^ ((x ^ y) & from_b)
 
 
-@jit.kernel
+@jit.parallel
 def _find_disorder(part: int, parts: int, keys: Array, row_length: int, order: Order, firsts: Array) -> None:
     """A block is first scanned with no early exit, which lets the compiler use vector instructions."""
     end = len(keys) * (part + 1) // parts

@@ -11,9 +11,11 @@ from numba.extending import intrinsic
 
 
 def _element_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The address of `array[index]`, for arguments that begin with a contiguous array and a flat index."""
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.gep(array.data, [context.cast(builder, arguments[1], signature.args[1], types.intp)])
+    """The address of `array[index]`, from arguments that begin with a contiguous array or pointer, and an index."""
+    kind, data = signature.args[0], arguments[0]
+    if isinstance(kind, types.Array):
+        data = context.make_array(kind)(context, builder, data).data
+    return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], types.intp)])
 
 
 @intrinsic
@@ -36,9 +38,41 @@ def compare_and_swap(typing: Any, array: Any, index: Any, expected: Any, desired
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = _element_pointer(context, builder, signature, arguments)
-        return builder.extract_value(builder.cmpxchg(pointer, arguments[2], arguments[3], "acq_rel", "acquire"), 0)
+        return builder.extract_value(builder.cmpxchg(pointer, arguments[2], arguments[3], "seq_cst", "seq_cst"), 0)
 
     return array.dtype(array, index, array.dtype, array.dtype), generate
+
+
+@intrinsic
+def fetch_and_add(typing: Any, array: Any, index: Any, addend: Any) -> Any:
+    """Atomically add to `array[index]`; return what it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _element_pointer(context, builder, signature, arguments)
+        return builder.atomic_rmw("add", pointer, arguments[2], "seq_cst")
+
+    return array.dtype(array, index, array.dtype), generate
+
+
+@intrinsic
+def load_atomic(typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _element_pointer(context, builder, signature, arguments)
+        return builder.load_atomic(pointer, "seq_cst", array.dtype.bitwidth // 8)
+
+    return array.dtype(array, index), generate
+
+
+@intrinsic
+def call(typing: Any, address: Any, words: Any) -> Any:
+    """Call the C function at an address on a tuple of words. Of a narrower result, only the low bits mean anything."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, given = ir.IntType(64), zip(cgutils.unpack_tuple(builder, arguments[1]), words, strict=True)
+        function = builder.inttoptr(arguments[0], ir.FunctionType(word, [word] * len(words)).as_pointer())
+        return builder.call(function, [context.cast(builder, value, kind, types.int64) for value, kind in given])
+
+    return types.int64(types.int64, words), generate
 
 
 @intrinsic

@@ -11,14 +11,14 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, compiler, serialize
+from numba.core import caching, ccallback, compiler, serialize
 
-from keysift.runtime import cache
+from keysift.runtime import cache, fan_out
 
 
 @functools.cache
@@ -56,11 +56,30 @@ def _name_by_closure(function: Callable[..., Any]) -> None:
         function.__qualname__ += "_" + cache.digest(values)[:12]
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """A CPU kernel to call from Python: compiled at first use, cached on disk, run without the GIL."""
     _name_by_closure(function)
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     compiled._cache = _DiskCache(function)
+    return compiled
+
+
+class Parallel(NamedTuple):
+    compiled: Any
+
+
+def parallel(function: Callable[..., None]) -> Parallel:
+    """A kernel of `(part, parts, ...)`, for `pool.run`."""
+    return Parallel(kernel(function, pipeline_class=fan_out.Compiler))
+
+
+@functools.cache
+def callback(function: Callable[..., Any], signature: Any) -> Any:
+    """A C function, which may not allocate. It has an `address`, and `ctypes` to call it by."""
+    options = {"error_model": "numpy", "_nrt": False}
+    compiled = ccallback.CFunc(function, (signature.args, signature.return_type), {}, options)
+    compiled._cache = _DiskCache(function)
+    compiled.compile()
     return compiled
 
 

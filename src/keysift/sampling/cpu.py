@@ -12,7 +12,7 @@ import numpy as np
 from keysift.arrays import Array
 from keysift.runtime import jit, pool
 from keysift.runtime.dtypes import BFLOAT16, FLOAT32
-from keysift.runtime.intrinsics import compare_and_swap, multiply_high
+from keysift.runtime.intrinsics import fetch_and_add, multiply_high
 from keysift.runtime.operation import Buffer
 from keysift.sampling.cpu_numerics import philox
 from keysift.sampling.cpu_rows import (
@@ -50,8 +50,8 @@ from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, PARAMETERS, RA
 _SHORTLIST = 1024
 _ATTEMPTS_PER_POOL = 4
 _GROUPS = 256
-# Waking a thread takes as long as scanning this many tokens, and threads are woken one after another.
-_WAKING = 150_000
+_GRAIN = 200_000
+"""Tokens that are worth a thread."""
 _REQUEST = np.dtype(
     {"names": [*PARAMETERS, "row", "stream"], "formats": ["i8", "f4", "f4", "f4", "i8", "i8", "i8", "i8"]}, align=True
 )
@@ -82,7 +82,7 @@ def sample(options: Options, values: Buffer, *arguments: Any) -> None:
             largest_k = int(group["top_k"].max())
             room = min(vocab, 2 * max(largest_k, 1) + SPAN) if short or job < FILTERED_LOGPROBS else vocab
             work = len(group) * (vocab * (1 if short else 2) + 150 * largest_k + 1000)
-            parts = min(pool.parts_for(work, math.isqrt(work * _WAKING)), len(group))
+            parts = min(pool.parts_for(work, _GRAIN), len(group))
             pool.run(_kernel_for(job, short), parts, *source, *form, room, group, np.zeros(1, np.int64), drawn, out)
     if tokens is not None:
         tokens.numbers[:] = drawn
@@ -105,14 +105,6 @@ def _requests(rows: int, vocab: int, arrays: Sequence[Buffer | None], scalars: S
     requests["row"] = np.arange(rows)
     requests["stream"] = 0 if seeds is not None and seeds.shape else requests["row"]
     return requests
-
-
-@jit.helper
-def _claim(counter: Array) -> Any:
-    while True:
-        number = counter[0]
-        if compare_and_swap(counter, 0, number, number + 1) == number:
-            return number
 
 
 @jit.helper
@@ -203,7 +195,7 @@ def _write_filtered(row: Array, scale: Scale, cut: int, mass: int, out: Array) -
 
 @functools.cache
 def _kernel_for(job: int, short: bool) -> Any:
-    @jit.kernel
+    @jit.parallel
     def sample_rows(
         part: int, parts: int, floats: Array, halves: Array, stride: int, vocab: int, is_bfloat16: bool, logits: bool,
         room: int, requests: Array, claimed: Array, tokens: Array, out: Array,
@@ -213,7 +205,7 @@ def _kernel_for(job: int, short: bool) -> Any:
         sums = np.empty((vocab + STRETCH - 1) // STRETCH, np.int64)
         scratch = _Scratch(ranks, weights, sums, np.empty(min(vocab, _GROUPS + 2 * room), np.float32))
         while True:
-            turn = _claim(claimed)
+            turn = fetch_and_add(claimed, 0, 1)
             if turn >= len(requests):
                 break
             request = requests[turn]

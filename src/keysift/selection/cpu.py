@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from keysift.runtime import pool
 from keysift.runtime.dtypes import BFLOAT16, INT64
 from keysift.runtime.operation import Buffer, ceil_div
-from keysift.runtime.order import Order, order_of
+from keysift.runtime.order import order_of
 from keysift.selection import cpu_kernels
 from keysift.selection.operations import Options, padding_bits
 
 _GRAIN = 100_000
-_SHORT_ROW, _WINDOW = 256, 1024
+_SHORT_ROW = 256
 _NONE = np.empty(0, np.int64)
 
 
@@ -85,10 +85,15 @@ def _select(
     short_row = _SHORT_ROW if table.itemsize <= 4 and k <= 4 else -1
     rows = bounds, min(k, edges), _NONE if row_k is None else _counts(row_k, edges), short_row
     order, padding = order_of(scores.dtype, largest), table.dtype.type(padding_bits(scores.dtype, largest))
-    cuts = _share_out(bounds, pool.parts_for(edges + values.size // heads, _GRAIN))
+    cuts = np.array(_share_out(bounds, pool.parts_for(edges + values.size // heads, _GRAIN)), np.int64)
     for head in range(heads):
         results = values, positions, mask, origin, from_row_start, width, head, heads, padding
-        pool.run(_select_part, len(cuts) - 1, cuts, rows, np.ascontiguousarray(table[:, head]), order, results)
+        job = len(cuts) - 1, cuts, rows, np.ascontiguousarray(table[:, head]), order, results
+        others = np.array([short_row < 0])
+        if short_row >= 0:
+            pool.run(cpu_kernels.select_short, *job, others)
+        if others[0]:
+            pool.run(cpu_kernels.select_others, *job)
     if indices is not None and indices.dtype is not INT64:
         indices.numbers[:] = positions
 
@@ -104,17 +109,3 @@ def _share_out(bounds: NDArray[np.int64], parts: int) -> list[int]:
     for start, stop in itertools.pairwise([0, *sorted(cuts)]):
         cuts.update(range(start, stop, ceil_div(2 * rows, parts)))
     return sorted(cuts)
-
-
-def _select_part(
-    part: int, parts: int, cuts: list[int], rows: Any, scores: NDArray[Any], order: Order, out: Any
-) -> None:
-    first, last, room = cuts[part], cuts[part + 1], _WINDOW
-    if rows[-1] >= 0 and not cpu_kernels.select_short(
-        first, last, rows, scores, order, out, np.empty(_WINDOW), np.empty(4, np.uint64)
-    ):
-        return
-    while first < last:
-        scratch = tuple(np.empty(room, dtype) for dtype in (scores.dtype, np.uint64) * 2)
-        first, needed = cpu_kernels.select_others(first, last, rows, scores, order, out, scratch)
-        room = max(needed, 2 * room)

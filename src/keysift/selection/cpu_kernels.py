@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from keysift.runtime.intrinsics import bit_cast
-from keysift.runtime.jit import helper, kernel
+from keysift.runtime.jit import helper, parallel
 from keysift.runtime.order import ordered
 
 _u: Any = np.uint64
 _TWO_TO_THE_52 = _u(0x433 << 52)
 _COUNTED = 32  # The most keys that are sorted by counting.
 _SHORTEST_RUN = 32
+_WINDOW = 1024
 
 
 @helper
@@ -48,18 +49,19 @@ def _write(out: Any, row: int, scores: Any, begin: Any, places: Any, wanted: Any
         slot += _u(heads)
 
 
-@kernel
-def select_short(first: int, last: int, rows: Any, scores: Any, order: Any, out: Any, window: Any, places: Any) -> bool:
-    """Do the short rows with up to four winners, and tell whether there are others. Keys have up to 32 bits.
+@parallel
+def select_short(part: int, parts: int, cuts: Any, rows: Any, scores: Any, order: Any, out: Any, others: Any) -> None:
+    """Do the short rows with up to four winners, and set `others[0]` if there are others. Keys have up to 32 bits.
 
     A key and its position in the window make one float64 from 2^52 up: only floats have a minimum without a branch.
     """
     start = stop = _u(0)
-    others = False
-    for row in range(first, last):
+    window, places = np.empty(_WINDOW, np.float64), np.empty(4, np.uint64)
+    left_some = False
+    for row in range(cuts[part], cuts[part + 1]):
         begin, length, wanted, is_short = _row(rows, row, scores.size)
         if not is_short:
-            others = True
+            left_some = True
             continue
         if begin < start or begin + length > stop:
             start, stop = begin, _u(min(np.int64(begin) + window.size, scores.size))
@@ -73,7 +75,8 @@ def select_short(first: int, last: int, rows: Any, scores: Any, order: Any, out:
         for rank, best in enumerate((a, b, c, d)):
             places[rank] = (bit_cast(best, np.uint64) & _u(0xFFFF)) + start - begin
         _write(out, row, scores, begin, places, wanted)
-    return others
+    if left_some:
+        others[0] = True
 
 
 @helper
@@ -156,27 +159,37 @@ def _summarize(scores: Any, begin: Any, length: Any, order: Any, run: Any, keys:
     return count
 
 
-@kernel
-def select_others(first: int, last: int, rows: Any, scores: Any, order: Any, out: Any, scratch: Any) -> Any:
-    """Do the rows that `select_short` leaves. Returns where it stopped, and the scratch that that row needs.
+@helper
+def _run_for(length: Any, wanted: Any) -> Any:
+    """The length of the runs that a row is read in; 0 if it is too short for that."""
+    run = _u(_SHORTEST_RUN)
+    if not _u(0) < _u(2) * run * wanted <= length:
+        return _u(0)
+    while _u(2) * run * run * wanted < length:
+        run += run
+    return run
+
+
+@parallel
+def select_others(part: int, parts: int, cuts: Any, rows: Any, scores: Any, order: Any, out: Any) -> None:
+    """Do the rows that `select_short` leaves.
 
     A long row's k best scores lie in the k runs whose own best scores are best, so only those are read twice.
     """
-    keys, places, spare_keys, spare_places = scratch
-    for row in range(first, last):
+    room: Any = 0
+    for row in range(cuts[part], cuts[part + 1]):
+        _, length, wanted, _ = _row(rows, row, scores.size)
+        if wanted:
+            run = _run_for(length, wanted)
+            room = max(room, np.int64(length // run + run * wanted if run else length))
+    keys, spare_keys = np.empty(room, scores.dtype), np.empty(room, scores.dtype)
+    places, spare_places = np.empty(room, np.uint64), np.empty(room, np.uint64)
+    for row in range(cuts[part], cuts[part + 1]):
         begin, length, wanted, is_short = _row(rows, row, scores.size)
         if is_short:
             continue
-        run = _u(_SHORTEST_RUN)
-        in_runs = _u(0) < _u(2) * run * wanted <= length
-        while in_runs and _u(2) * run * run * wanted < length:
-            run += run
-        needed = np.int64(length // run + run * wanted if in_runs else length)
-        if wanted and needed > keys.size:
-            return row, needed
-
-        count = _u(0)
-        if in_runs:
+        count, run = _u(0), _run_for(length, wanted)
+        if run:
             runs = _summarize(scores, begin, length, order, run, keys, spare_places)
             worst = _keep_best(keys, spare_places, runs, wanted, spare_keys)
             for number in range(wanted):
@@ -194,10 +207,9 @@ def select_others(first: int, last: int, rows: Any, scores: Any, order: Any, out
         if count > wanted or out[0].size:
             _sort(keys, places, count, spare_keys, spare_places)
         _write(out, row, scores, begin, places, wanted)
-    return last, 0
 
 
-@kernel
+@parallel
 def count_groups(part: int, parts: int, ids: Any, counts: Any) -> None:
     """Each part counts its own range of groups."""
     low, high = counts.size * part // parts, counts.size * (part + 1) // parts
@@ -206,7 +218,7 @@ def count_groups(part: int, parts: int, ids: Any, counts: Any) -> None:
             counts[_u(group)] += 1
 
 
-@kernel
+@parallel
 def list_groups(part: int, parts: int, ids: Any, starts: Any, origin: Any) -> None:
     """Each part lists the positions of its own range of groups, in order, and moves `starts` along."""
     low, high = starts.size * part // parts, starts.size * (part + 1) // parts
