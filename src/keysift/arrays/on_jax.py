@@ -53,14 +53,11 @@ def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordi
 
     def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
         arrays = [*state, *inputs]
-        call = xla.Call(
-            operation, options, [array if array is None else _spec(array) for array in arrays], len(state), scalars
-        )
-        workspace = 0 if ordinal is None else call.plan(ordinal).workspace
-        specs = [*map(_spec, state), *filter(None, call.outputs), Spec((workspace,), dtypes.UINT8)]
+        specs = [array if array is None else _spec(array) for array in arrays]
+        call = xla.Call(operation, options, specs, len(state), scalars, ordinal)
         results = jax.ffi.ffi_call(
             xla.TARGET,
-            [jax.ShapeDtypeStruct(spec.shape, native_dtype(spec.dtype, "the result")) for spec in specs],
+            [jax.ShapeDtypeStruct(spec.shape, native_dtype(spec.dtype, "the result")) for spec in call.results],
             vmap_method="sequential",
             input_output_aliases={position: position for position in range(len(state))},
         )(*jax.tree.leaves(arrays), *after, call=np.int64(call.name))

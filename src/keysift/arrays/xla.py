@@ -1,6 +1,4 @@
-"""Lets XLA run an operation: a handler for its foreign function interface, written with ctypes so that no
-compiler is needed. The structures follow the stable C ABI of `xla/ffi/api/c_api.h`, as far as they are read.
-"""
+"""Lets XLA run an operation, through handlers for its foreign function interface that need no compiler."""
 
 from __future__ import annotations
 
@@ -9,129 +7,106 @@ import contextlib
 import ctypes
 import ctypes.util
 import functools
+import itertools
 import sys
+import threading
 from collections.abc import Iterator, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from keysift.runtime import cache
+from keysift.arrays import xla_abi as abi
+from keysift.runtime import cache, dtypes
 from keysift.runtime.operation import Buffer, Operation, Plan, Spec
 
+if TYPE_CHECKING:
+    from keysift.runtime.tape import Tape
+
 TARGET = "keysift"
-_INTERNAL_ERROR = 13
-
-
-def _struct(**fields: Any) -> Any:
-    """Every structure begins with its size and a pointer to extensions."""
-    head = [("struct_size", c_size_t), ("extension", c_void_p)]
-    return type("Struct", (ctypes.Structure,), {"_fields_": [*head, *fields.items()]})
-
-
-_Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
-_Version = _struct(major=c_int, minor=c_int)
-_Api = _struct(
-    version=_Version,
-    internal=c_void_p,
-    create_error=_Function,
-    skipped=c_void_p * 3,
-    get_stream=_Function,
-    also_skipped=c_void_p * 12,
-    get_device=_Function,
-)
-_Buffer = _struct(dtype=c_int, data=c_int64, rank=c_int64, shape=POINTER(c_int64))
-_Buffers = _struct(count=c_int64, types=c_void_p, items=POINTER(c_int64))
-_DATA = ctypes.cast(_Buffer.data.offset, POINTER(c_int64))
-"""`_DATA[address >> 3]` is the data of the `_Buffer` at an address, at a fraction of the cost of making one."""
-
-
-class _Scalar(ctypes.Structure):
-    _fields_ = (("dtype", c_int), ("value", POINTER(c_int64)))
-
-
-_Attributes = _struct(count=c_int64, types=c_void_p, names=c_void_p, items=POINTER(POINTER(_Scalar)))
-_Frame = _struct(
-    api=POINTER(_Api), context=c_void_p, stage=c_int, inputs=_Buffers, outputs=_Buffers, attributes=_Attributes
-)
-_StreamQuery = _struct(context=c_void_p, stream=c_int64)
-_DeviceQuery = _struct(context=c_void_p, ordinal=c_int)
-_NewError = _struct(message=c_char_p, code=c_int)
-
-
-class _Metadata(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), ("version", _Version), ("traits", ctypes.c_uint32))
-
-
-class _MetadataQuery(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t), ("type", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata)))
 
 
 class Call:
     """One operation on fixed shapes. XLA's operands are the inputs that are present; its results are the `updated`
-    first inputs, the outputs that are present, and the workspace.
+    first inputs, the outputs that are present, and any workspace, which is sized for the GPU `ordinal`.
     """
 
     def __init__(
-        self, operation: Operation, options: Any, inputs: Sequence[Spec | None], updated: int, scalars: Sequence[Any]
-    ) -> None:
+        self, operation: Operation, options: Any, inputs: Sequence[Spec | None], updated: int, scalars: Sequence[Any],
+        ordinal: int | None,
+    ) -> None:  # fmt: skip
+        _register_for_gpus()
         self.operation, self.options, self.inputs, self.scalars = operation, options, inputs, scalars
-        self.updated = updated
         self.outputs = operation.results(options, *inputs)
-        self._plans: dict[int, Plan] = {}
-        self._operands = sum(spec is not None for spec in inputs)
-        self._results = updated + sum(spec is not None for spec in self.outputs) + 1
-        self._absent = [position for position, spec in enumerate((*inputs, *self.outputs)) if spec is None]
+        self._workspace = 0 if ordinal is None else operation.plan(_get_gpu(ordinal), options, *inputs).workspace
+        workspace = Spec((self._workspace,), dtypes.UINT8) if self._workspace else None
+        self.results = list(filter(None, (*inputs[:updated], *self.outputs, workspace)))
+        self._buffers = len(self.results) + len(list(filter(None, inputs)))
+        operands, results = itertools.count(len(self.results) + updated), itertools.count(updated)
+        self._positions = [
+            *range(updated),
+            *(spec and next(operands) for spec in inputs[updated:]),
+            *(spec and next(results) for spec in (*self.outputs, workspace)),
+        ]
+        self._recordings: dict[int, tuple[Tape, Plan]] = {}
         # The name follows from the call alone, so that JAX's own compilation cache stays valid between processes.
-        self.name = int(cache.digest(operation, options, inputs, updated, scalars)[:15], 16)
-        _calls[self.name] = self
+        self.name = int(cache.digest(operation, options, inputs, updated, scalars, workspace)[:15], 16)
+        _calls.setdefault(self.name, self)
 
-    def plan(self, ordinal: int) -> Plan:
-        if ordinal not in self._plans:
-            from keysift.runtime.driver import get_gpu
+    def _arrange(self, buffers: Sequence[int]) -> list[int]:
+        """From the addresses of XLA's results and operands to those of inputs, outputs and workspace; 0 if absent."""
+        return [0 if position is None else buffers[position] for position in self._positions]
 
-            self._plans[ordinal] = self.operation.plan(get_gpu(ordinal), self.options, *self.inputs)
-        return self._plans[ordinal]
+    def run_on_cpu(self, frame: Any) -> None:
+        buffers = frame.outputs.items[: frame.outputs.count] + frame.inputs.items[: frame.inputs.count]
+        addresses = self._arrange([abi.Buffer.from_address(buffer).data for buffer in buffers])
+        pairs = zip(addresses[:-1], (*self.inputs, *self.outputs), strict=True)
+        with _default_float_mode():
+            self.operation.cpu(self.options, *[spec and Buffer(at, spec) for at, spec in pairs], *self.scalars)
 
-    def addresses(self, frame: Any) -> tuple[list[int], int]:
-        """Those of all inputs and outputs, 0 where absent; and that of the workspace."""
-        results = frame.outputs.items[: self._results]
-        buffers = results[: self.updated] + frame.inputs.items[self.updated : self._operands] + results[self.updated :]
-        *addresses, workspace = [_DATA[buffer >> 3] for buffer in buffers]
-        for position in self._absent:
-            addresses.insert(position, 0)
-        return addresses, workspace
+    def tape(self, ordinal: int) -> Tape:
+        from keysift.runtime.tape import Recorder
 
-    def require_workspace(self, frame: Any, nbytes: int) -> None:
-        """XLA's buffer was sized while tracing, for the default device, which need not be the one that runs."""
-        given = _Buffer.from_address(frame.outputs.items[self._results - 1]).shape[0]
-        if given < nbytes:
-            raise RuntimeError(
-                f"{self.operation} was traced for another device, with {given} bytes of workspace where this GPU "
-                f"needs {nbytes}; call it under `jax.default_device` of the GPU that holds its inputs"
-            )
+        if ordinal not in self._recordings:
+            recorder = Recorder(_get_gpu(ordinal))
+            plan = self.operation.plan(recorder, self.options, *self.inputs)
+            if plan.workspace > self._workspace:
+                raise RuntimeError(
+                    f"{self.operation} was traced for another device, with {self._workspace} bytes of workspace where "
+                    f"this GPU needs {plan.workspace}; call it under `jax.default_device` of the GPU with its inputs"
+                )
+
+            def launch(stream: int, *buffers: int) -> None:
+                *addresses, workspace = self._arrange(buffers)
+                plan.launch(stream, workspace, *addresses, *self.scalars)
+
+            self._recordings[ordinal] = recorder.record(self.name + ordinal, launch, 1 + self._buffers), plan
+        return self._recordings[ordinal][0]
 
 
 _calls: dict[int, Call] = {}
+_recording = threading.Lock()
 
 
-def _run_on_cpu(call: Call, frame: Any) -> None:
-    pairs = zip(call.addresses(frame)[0], (*call.inputs, *call.outputs), strict=True)
-    with _default_float_mode():
-        call.operation.cpu(call.options, *[spec and Buffer(address, spec) for address, spec in pairs], *call.scalars)
+def _get_gpu(ordinal: int) -> Any:
+    from keysift.runtime.driver import get_gpu
+
+    return get_gpu(ordinal)
 
 
-def _run_on_gpu(call: Call, frame: Any) -> None:
-    api, context = frame.api[0], frame.context
-    stream = _StreamQuery(ctypes.sizeof(_StreamQuery), None, context)
-    device = _DeviceQuery(ctypes.sizeof(_DeviceQuery), None, context)
-    if api.get_stream(ctypes.addressof(stream)) or api.get_device(ctypes.addressof(device)):
-        raise RuntimeError("XLA did not name its stream and device")
-    addresses, workspace = call.addresses(frame)
-    plan = call.plan(device.ordinal)
-    if plan.workspace:
-        call.require_workspace(frame, plan.workspace)
-    plan.launch(stream.stream, workspace, *addresses, *call.scalars)
+def _tape_for(name: int, ordinal: int) -> int:
+    with _recording:
+        return _calls[name].tape(ordinal).address
+
+
+@functools.cache
+def _register_for_gpus() -> None:
+    try:
+        jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return
+    from keysift.arrays import xla_gpu
+
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(xla_gpu.handler(_tape_for)), platform="CUDA")
 
 
 @functools.cache
@@ -158,22 +133,15 @@ def _default_float_mode() -> Iterator[None]:
         library.fesetenv(theirs)
 
 
-def _handler(run: Any) -> Any:
-    def handle(address: int) -> Any:
-        frame = _Frame.from_address(address)
-        if frame.extension and (query := _MetadataQuery.from_address(frame.extension)).type == 1:
-            metadata = query.metadata[0]
-            metadata.version, metadata.traits = frame.api[0].version, 0
-            return None
-        try:
-            run(_calls[frame.attributes.items[0][0].value[0]], frame)
-        except BaseException as error:
-            message = f"keysift: {type(error).__name__}: {error}".encode()
-            request = _NewError(ctypes.sizeof(_NewError), None, message, _INTERNAL_ERROR)
-            return frame.api[0].create_error(ctypes.addressof(request))
-        return None
-
-    return _Function(handle)
+@abi.Function
+def _handle_on_cpu(address: int) -> int | None:
+    frame = abi.Frame.from_address(address)
+    try:
+        if not abi.answers_metadata(frame):
+            _calls[abi.attribute(frame)].run_on_cpu(frame)
+    except BaseException as error:
+        return abi.new_error(frame, error)
+    return None
 
 
 @atexit.register
@@ -185,6 +153,4 @@ def _finish_queued_work() -> None:
 
 
 _default_float_environment()
-_HANDLERS = {"cpu": _handler(_run_on_cpu), "CUDA": _handler(_run_on_gpu)}
-for _platform, _function in _HANDLERS.items():
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_function), platform=_platform)
+jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handle_on_cpu), platform="cpu")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keysift.runtime import nvrtc
-from keysift.runtime.gpu import Gpu, Kernel, Launch
+from keysift.runtime.gpu import Gpu, Kernel, Launch, is_empty
 
 try:
     from cuda.bindings import driver as cu
@@ -52,12 +52,12 @@ def _parameters(function: Any) -> tuple[list[int], int]:
     return offsets, end // 8
 
 
-class _DriverKernel(Kernel):
+class DriverKernel(Kernel):
     def __init__(self, gpu: DriverGpu, function: Any) -> None:
         self._gpu = gpu
-        self._function = function
-        offsets, words = _parameters(function)
-        self._arguments = _Arguments(offsets, words)
+        self.function = function
+        self.offsets, words = _parameters(function)
+        self._arguments = _Arguments(self.offsets, words)
         self._pack = struct.Struct(f"{words}q").pack_into
         names = cu.CUfunction_attribute
         static = _checked(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
@@ -66,28 +66,38 @@ class _DriverKernel(Kernel):
         if gpu.arch >= 90:
             _checked(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
 
-    def configure(
-        self,
-        grid: int | tuple[int, int],
-        block: int,
-        *,
-        shared: int = 0,
-        cluster: int = 1,
-        cooperative: bool = False,
-        overlap: bool = False,
-    ) -> Launch:
-        shape = grid if isinstance(grid, tuple) else (grid, 1)
-        if 0 in shape:
+    def config(
+        self, grid: int | tuple[int, int], block: int, stream: int, *, shared: int = 0, cluster: int = 1,
+        cooperative: bool = False, overlap: bool = False,
+    ) -> Any:  # fmt: skip
+        """The driver's description of a launch."""
+        x, y = grid if isinstance(grid, tuple) else (grid, 1)
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = x, y, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+        config.sharedMemBytes = shared
+        config.hStream = cu.CUstream(stream)
+        if attributes := _attributes(cluster, cooperative, overlap and self._gpu.arch >= 90):
+            config.attrs = attributes
+        config.numAttrs = len(attributes)
+        return config
+
+    @staticmethod
+    def words_of(config: Any) -> list[int]:
+        """They point into `config`."""
+        return list((ctypes.c_int64 * 7).from_address(config.getPtr()))
+
+    def configure(self, grid: int | tuple[int, int], block: int, **options: Any) -> Launch:
+        if is_empty(grid):
             return lambda stream, *arguments: None
-        attributes = _attributes(cluster, cooperative, overlap and self._gpu.arch >= 90)
-        function, gpu, launch_kernel = self._function, self._gpu, cu.cuLaunchKernelEx
+        function, gpu, launch_kernel = self.function, self._gpu, cu.cuLaunchKernelEx
         local, pack = self._arguments, self._pack
         configs: dict[int, Any] = {}
 
         def launch(stream: int, *arguments: int) -> None:
             config = configs.get(stream)
             if config is None:
-                config = configs[stream] = _config(shape, block, shared, attributes, stream)
+                config = configs[stream] = self.config(grid, block, stream, **options)
             packed, table = local.both
             pack(packed, 0, *arguments)
             result = launch_kernel(config, function, table, 0)
@@ -100,9 +110,9 @@ class _DriverKernel(Kernel):
     def resident_blocks(self, block: int, shared: int = 0, cluster: int = 1) -> int:
         with self._gpu.current():
             if cluster > 1:
-                config = _config((cluster, 1), block, shared, _attributes(cluster, False, False), 0)
-                return cluster * int(_checked(cu.cuOccupancyMaxActiveClusters(self._function, config)))
-            each = _checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, block, shared))
+                config = self.config(cluster, block, 0, shared=shared, cluster=cluster)
+                return cluster * int(_checked(cu.cuOccupancyMaxActiveClusters(self.function, config)))
+            each = _checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, block, shared))
             return int(each) * self._gpu.multiprocessors
 
 
@@ -123,18 +133,6 @@ def _attributes(cluster: int, cooperative: bool, overlap: bool) -> list[Any]:
     if overlap:
         add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
     return attributes
-
-
-def _config(grid: tuple[int, int], block: int, shared: int, attributes: list[Any], stream: int) -> Any:
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
-    config.sharedMemBytes = shared
-    config.hStream = cu.CUstream(stream)
-    if attributes:
-        config.attrs = attributes
-    config.numAttrs = len(attributes)
-    return config
 
 
 class DriverGpu(Gpu):
@@ -169,7 +167,8 @@ class DriverGpu(Gpu):
         # Where NVRTC does not know this GPU, the driver finishes the PTX of an older one.
         self._target = f"sm_{self.arch}" if self.arch == actual else f"compute_{self.arch}"
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
-        self._loaded: dict[tuple[str, ...], tuple[Kernel, ...]] = {}
+        self.context = int(self._context)
+        self._loaded: dict[tuple[str, ...], tuple[DriverKernel, ...]] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -184,19 +183,25 @@ class DriverGpu(Gpu):
 
     def retry(self, result: tuple[Any, ...], function: Any, *arguments: Any) -> None:
         """Raise a failed call's error, unless it only lacked the context, as a thread new to CUDA does."""
-        if int(_checked(cu.cuCtxGetCurrent())) != int(self._context):
+        if int(_checked(cu.cuCtxGetCurrent())) != self.context:
             with self.current():
                 result = function(*arguments)
         _checked(result)
 
-    def load(self, path: str, *kernels: str) -> tuple[Kernel, ...]:
+    @staticmethod
+    @functools.cache
+    def address_of(function: str) -> int:
+        """Of one of the driver's C functions."""
+        return int(_checked(cu.cuGetProcAddress(function.encode(), _OLDEST_DRIVER, 0)))
+
+    def load(self, path: str, *kernels: str) -> tuple[DriverKernel, ...]:
         key = (path, *kernels)
         if key not in self._loaded:
             binary = nvrtc.compile_kernels(path, kernels, self._target)
             with self.current():
                 module = _checked(cu.cuModuleLoadData(binary.image))
                 functions = [_checked(cu.cuModuleGetFunction(module, symbol.encode())) for symbol in binary.symbols]
-                self._loaded[key] = tuple(_DriverKernel(self, function) for function in functions)
+                self._loaded[key] = tuple(DriverKernel(self, function) for function in functions)
         return self._loaded[key]
 
     def fill(self, stream: int, address: int, byte: int, nbytes: int) -> None:

@@ -13,6 +13,10 @@ per field.
 """
 
 
+def is_empty(grid: int | tuple[int, int]) -> bool:
+    return 0 in grid if isinstance(grid, tuple) else grid == 0
+
+
 class Kernel(ABC):
     @abstractmethod
     def configure(

@@ -76,6 +76,36 @@ def call(typing: Any, address: Any, words: Any) -> Any:
 
 
 @intrinsic
+def words_at(typing: Any, address: Any) -> Any:
+    """A pointer to int64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing: Any, count: Any) -> Any:
+    """The address of a constant number of words, which last as long as the calling function."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.IntType(64), count.literal_value), ir.IntType(64))
+
+    return types.int64(count), generate
+
+
+@intrinsic(prefer_literal=True)
+def address_of_symbol(typing: Any, name: Any) -> Any:
+    """Found as the code is loaded, so that the code can be cached."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(ir.GlobalVariable(builder.module, ir.IntType(64), name.literal_value), ir.IntType(64))
+
+    return types.int64(name), generate
+
+
+@intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` with one rounding, in the type of `a`."""
 
