@@ -101,14 +101,15 @@ def _plain(*specs: Spec) -> _Results:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, range)):
         return (len(value), *(_shape(value[0]) if value else ()))
     return tuple(getattr(value, "shape", ()))
 
 
 def _batch(container: Any, keys: Any) -> tuple[int, ...]:
     shape = _shape(keys)
-    return shape[: len(shape) - len(container._key_shape)]
+    is_empty_list = isinstance(keys, (list, tuple, range)) and not keys
+    return shape if is_empty_list else shape[: len(shape) - len(container._key_shape)]
 
 
 def _values(m: Any, keys: Any) -> Spec:

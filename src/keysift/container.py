@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 import sys
 import threading
 import weakref
@@ -165,8 +167,8 @@ class Container(ABC):
     @property
     def nbytes(self) -> int:
         """The memory that the container holds."""
-        with self._lock:
-            return sum(array.nbytes for array in self._arrays())
+        with self._lock if self._grow else contextlib.nullcontext():  # A compiler can follow only the latter.
+            return sum(math.prod(array.shape) * array.dtype.itemsize for array in self._arrays())
 
     @reads
     def to(self: C, device: Any) -> C:

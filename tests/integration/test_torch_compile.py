@@ -65,6 +65,20 @@ def test_a_changing_offset_and_lists_of_parameters(torch_backend):
         assert torch.equal(fast(logits, step), draw(logits, step))
 
 
+def test_numpy_scalars_ranges_empty_lists_and_sizes(torch_backend):
+    options = {"key_dtype": torch.int64, "device": torch_backend.device, "grow": False}
+    m, ix = ks.HashMap(9, value_dtype=torch.float32, **options), ks.Indexer(4, key_shape=(3,), **options)
+    m.insert([1], [2.0])
+    ix.insert([[0, 1, 2]])
+
+    def call(keys, number):
+        selected = ix.index_select(keys.float(), keys[None] + 1, default=number)
+        return m.get(keys, number), m.get(range(2), 0), selected, ix.lookup([]), keys + m.capacity + ix.nbytes
+
+    arguments = torch_backend.array([0, 1, 2]), np.float64(0.1)
+    assert_same_trees(torch_backend, compiled(call, "aot_eager")(*arguments), call(*arguments))
+
+
 def test_unseeded_draws_differ_and_follow_manual_seed(torch_backend):
     fast, probs = compiled(lambda probs: ks.sample(probs)), torch.ones(8, 1000, device=torch_backend.device)
     draws = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from keysift.arrays import literals, on_torch, torch_calls
@@ -47,7 +48,11 @@ class TracedTorchPlace(TorchPlace):
         value = list(value) if isinstance(value, range) else value
         if isinstance(value, (int, float, list, tuple)):
             return self._from_numbers(value, name, dtype)
-        return self._convert(torch.as_tensor(value).to(self.device).contiguous(), name, dtype)
+        tensor = torch.as_tensor(value).to(self.device).contiguous()
+        # Dynamo makes a 0-d array of a NumPy scalar, which may round.
+        if isinstance(value, np.ndarray) and value.ndim == 0 and dtype is not None and dtype.is_float:
+            return self.cast(tensor, dtype)
+        return self._convert(tensor, name, dtype)
 
     def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
         tensor = self.take(value, name)

@@ -26,8 +26,11 @@ def pack(value: Any) -> tuple[str, list[Any], list[int], list[float]]:
 
 
 def _form(value: Any, parts: dict[str, list[Any]]) -> str:
-    if isinstance(value, np.ndarray):
-        value = torch.as_tensor(value)
+    if isinstance(value, np.ndarray):  # Dynamo makes a 0-d array of a NumPy scalar, which is to be taken by value.
+        parts["tensor"].append(torch.as_tensor(value))
+        return "('tensor',)" if value.ndim else "('scalar',)"
+    if isinstance(value, range):
+        value = list(value)
     if isinstance(value, torch.Tensor):
         parts["tensor"].append(value.detach())
         return "('tensor',)"
@@ -62,6 +65,9 @@ def _build(form: tuple[Any, ...], parts: dict[str, Iterator[Any]]) -> Any:
     kind = form[0]
     if kind in parts:
         return next(parts[kind])
+    if kind == "scalar":
+        tensor = next(parts["tensor"])
+        return tensor.numpy(force=True)[()] if type(tensor) is torch.Tensor else tensor  # A fake one has no number.
     if kind == "constant":
         return form[1]
     if kind == "dtype":

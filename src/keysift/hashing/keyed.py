@@ -174,8 +174,10 @@ class KeyedContainer(Container):
     @property
     def capacity(self) -> int:
         """How many entries fit: exactly with `grow=False`, else before the next growth. Does not wait for the GPU."""
+        if not self._grow:
+            return self._capacity
         with self._lock:
-            if self._table is None or not self._grow:
+            if self._table is None:
                 return self._capacity
             return max(self._capacity if self._frozen else self._table.geometry.capacity, self._bound)
 
