@@ -21,7 +21,7 @@ test-hard: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -q -rs -m hard --backends=cuda tests/hard
 
 test-sanitizer: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -q -rs -n 3 -m sanitizer tests/hard
+	$(PYTHON) -m pytest -q -rs -n auto --maxprocesses=9 -m sanitizer tests/hard
 
 benchmarks: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks

@@ -9,6 +9,8 @@ import sys
 import numpy as np
 
 import keysift as ks
+from keysift import arrays
+from keysift.distributed.routing import PARTITION
 from keysift.runtime import nvrtc
 from tests.backends import TorchBackend, random_values
 
@@ -84,7 +86,13 @@ def sampling(array, rng):
             ks.filter_logits(values, 50, 0.95)
 
 
-FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling)}
+def distributed(array, rng):
+    keys = array(rng.integers(0, 99, (5000, 3)), "i2")
+    for count in None, array(3000, "i8"):
+        arrays.place_of(keys, "keys").run(PARTITION, (keys, count), 300)
+
+
+FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling, distributed)}
 
 
 def visit(families, backend, gpu, patch=setattr):
