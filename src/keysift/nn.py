@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from keysift.arrays import as_count, as_dtype, place_of, place_on
+from keysift.arrays import as_count, as_dtype, place_of, place_on, take_mask
 from keysift.arrays.place import untraced
 from keysift.distributed.team import Team
 from keysift.hashing import Indexer
-from keysift.hashing.arguments import take_mask
 from keysift.selection import TopK, segment_topk
 
 __all__ = ["IdLookup", "SegmentTopK"]

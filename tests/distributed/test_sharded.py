@@ -15,7 +15,7 @@ from tests import processes
 from tests.backends import assert_same_bits, random_values
 
 pytest.importorskip("torch")
-from keysift.distributed.routing import PARTITION
+from keysift.distributed.operations import PARTITION
 from tests.distributed import ranks
 
 EVERYTHING = "histories", "bad_input", "cost", "training"
@@ -63,16 +63,18 @@ def test_ranks_on_one_gpu(torch_backend, tmp_path, transport, size):
 
 
 @pytest.mark.parametrize(("shape", "dtype", "size"), [((5000,), "i8", 3), ((3000, 3), "u1", 300), ((0,), "i8", 2)])
-def test_every_device_gives_a_key_the_same_owner(gpu_backend, on_cpu, rng, shape, dtype, size):
-    def partition(keys):
-        place = arrays.place_of(keys, "keys")
-        grouped, positions, counts = map(place.to_numpy, place.run(PARTITION, (keys, None), size))
-        assert sorted(positions) == list(range(len(keys)))
-        assert_same_bits(grouped[positions], place.to_numpy(keys))
-        return np.repeat(np.arange(size), counts)[positions]
+def test_every_device_sends_a_key_once_to_the_same_owner(gpu_backend, on_cpu, rng, shape, dtype, size):
+    keys = random_values(rng, shape, dtype)[rng.integers(0, shape[0] or 1, shape[0])]
+    mask = rng.random(len(keys)) < 0.9
 
-    keys = random_values(rng, shape, dtype)
-    assert_same_bits(partition(gpu_backend.array(keys)), on_cpu(partition, keys))
+    def owners(array, seed):
+        place = arrays.place_of(array(keys), "keys")
+        grouped, positions, counts = map(place.to_numpy, place.run(PARTITION, (array(keys), array(mask)), size, [seed]))
+        assert set(positions[mask]) == set(range(len(np.unique(keys[mask], axis=0)))) and all(positions[~mask] == -1)
+        assert_same_bits(grouped[positions[mask]], keys[mask])
+        return np.repeat(np.arange(size), counts)[positions[mask]]
+
+    assert_same_bits(owners(gpu_backend.array, 1), on_cpu(owners, np.array, -2))
 
 
 def test_kernels_compile(offline_gpu):

@@ -10,7 +10,7 @@ import numpy as np
 
 import keysift as ks
 from keysift import arrays
-from keysift.distributed.routing import PARTITION
+from keysift.distributed.operations import PARTITION
 from keysift.runtime import nvrtc
 from tests.backends import TorchBackend, random_values
 
@@ -27,8 +27,8 @@ def hashing(array, rng):
         table.freeze()
         table.get(keys)
         table.items()
-    large = ks.HashMap(30_000)
-    for batch in rng.integers(0, 2**40, 30_000), rng.zipf(1.1, 30_000):
+    large = ks.HashMap(40_000)
+    for batch in rng.integers(0, 2**40, 40_000), rng.zipf(1.1, 40_000):
         large.insert(array(batch), array(batch % 99, "i4"))
     vectors = ks.HashMap(key_shape=(3,))
     vectors.insert(voxels, voxels, reduce="min")
@@ -87,9 +87,9 @@ def sampling(array, rng):
 
 
 def distributed(array, rng):
-    keys = array(rng.integers(0, 99, (5000, 3)), "i2")
-    for count in None, array(3000, "i8"):
-        arrays.place_of(keys, "keys").run(PARTITION, (keys, count), 300)
+    keys = array(rng.integers(0, 15, (5000, 3)), "i2")
+    for mask in None, array(rng.random(5000) < 0.9):
+        arrays.place_of(keys, "keys").run(PARTITION, (keys, mask), 300, [1])
 
 
 FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling, distributed)}

@@ -76,12 +76,12 @@ def test_batch_far_longer_than_the_beam(backend, rng):
     checked.pop(101)
 
 
-def test_tens_of_millions_of_entries(gpu_backend):
+def test_tens_of_millions_of_entries(gpu_backend, rng):
     """Each block of a large GPU then merges more tiles than it locates at once."""
     if gpu_backend.emulated:
         pytest.skip("too large to emulate")
-    torch, n = gpu_backend.torch, 30_000_000
-    keys = torch.randint(n // 4, (n,), device="cuda", generator=torch.Generator("cuda").manual_seed(0)).int()
+    n = 30_000_000
+    keys = rng.integers(0, 2**16, n, np.uint16)
     queue = ks.PriorityQueue(n - 100_000, grow=False)
-    queue.push(keys, torch.arange(n, device="cuda"))
-    assert torch.equal(queue.pop(n - 100_000).values, keys.argsort(stable=True)[:-100_000])
+    queue.push(gpu_backend.array(keys, "i4"), gpu_backend.array(np.arange(n)))
+    gpu_backend.assert_same(queue.pop(n - 100_000).values, keys.argsort(kind="stable")[:-100_000])

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from keysift.arrays.literals import is_literal
 from keysift.arrays.locate import place_of
-from keysift.runtime.dtypes import DType
+from keysift.arrays.place import Array, Place
+from keysift.runtime.dtypes import BOOL, DType
 
 
 def as_integer(value: Any, name: str) -> int:
@@ -46,6 +48,17 @@ def as_shape(value: Any, name: str) -> tuple[int, ...]:
 def require_numbers(dtype: DType, name: str) -> None:
     if not dtype.is_number:
         raise TypeError(f"{name} must hold integers, float16, bfloat16, float32 or float64, got {dtype}")
+
+
+def take_mask(place: Place, mask: Any, batch: tuple[int, ...]) -> Array | None:
+    if mask is None:
+        return None
+    mask = place.take(mask, "mask", BOOL if is_literal(mask) else None)
+    if place.dtype(mask) is not BOOL:
+        raise TypeError(f"mask must be bool, got {place.dtype(mask)}")
+    if tuple(mask.shape) != batch:
+        raise ValueError(f"mask must have the batch's shape {batch}, got shape {tuple(mask.shape)}")
+    return mask
 
 
 def wants_check(check: Any, data: Any, name: str) -> bool:

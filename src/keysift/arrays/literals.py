@@ -16,6 +16,15 @@ def is_literal(value: Any) -> bool:
     return isinstance(value, (*_NUMBERS, list, tuple, range))
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, _NUMBERS)
+
+
+def is_empty_list(value: Any) -> bool:
+    """Whether it is a literal without a number, and so without a dtype."""
+    return isinstance(value, list | tuple | range) and (not value or all(map(is_empty_list, value)))
+
+
 def scalar_bits(value: Any, dtype: DType, name: str) -> int:
     """The bits of one number in `dtype`, in the form that an operation's scalars take."""
     if not isinstance(value, _NUMBERS):

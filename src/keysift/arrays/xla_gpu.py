@@ -26,6 +26,7 @@ _OPERANDS, _RESULTS = _word(abi.Frame.inputs, abi.Buffers.items), _word(abi.Fram
 _RESULT_COUNT, _DATA = _word(abi.Frame.outputs, abi.Buffers.count), _word(abi.Buffer.data)
 _ATTRIBUTES, _VALUE = _word(abi.Frame.attributes, abi.Attributes.items), _word(abi.Scalar.value)
 _GET_STREAM, _GET_DEVICE = _word(abi.Api.get_stream), _word(abi.Api.get_device)
+_QUERY_BYTES = ctypes.sizeof(abi.Query)
 
 _SYMBOL = "keysift_xla_tapes"
 _RECENT = 4096
@@ -37,7 +38,7 @@ _FETCH, _REPORT = _RECENT, _RECENT + 1
 def _ask(frame: Any, question: int, query: Any) -> Any:
     """Returns an error or 0, and leaves the answer in the last word of `query`."""
     words = words_at(query)
-    words[0], words[1], words[2], words[3] = 32, 0, frame[_CONTEXT], 0
+    words[0], words[1], words[2], words[3] = _QUERY_BYTES, 0, frame[_CONTEXT], 0
     return call(words_at(frame[_API])[question], (query,))
 
 

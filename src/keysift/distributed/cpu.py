@@ -1,4 +1,4 @@
-"""Groups keys by owner on the CPU. `partition.cuh` has the same hash."""
+"""Groups distinct keys by owner on the CPU, as `partition.cuh` does."""
 
 from __future__ import annotations
 
@@ -7,34 +7,63 @@ from typing import Any
 import numpy as np
 
 from keysift.runtime import jit
-from keysift.runtime.intrinsics import multiply_high
+from keysift.runtime.intrinsics import multiply_high, prefetch
 from keysift.runtime.operation import Buffer
 
-_START, _MULTIPLIER, _HALF = np.uint64(0x243F6A8885A308D3), np.uint64(0xD1342543DE82EF95), np.uint64(32)
+_START, _MULTIPLIER, _HALF = 0x243F6A8885A308D3, np.uint64(0xD1342543DE82EF95), np.uint64(32)
+_AHEAD = 16
+
+
+@jit.helper
+def _pick(keys: Any, width: int, key: int, seed: int, choices: int) -> Any:
+    mixed = np.uint64(seed)
+    for word in range(key * width, (key + 1) * width):
+        mixed ^= np.uint64(keys[word])
+        for _ in range(2):
+            mixed = (mixed ^ mixed >> _HALF) * _MULTIPLIER
+    return np.int64(multiply_high(mixed, np.uint64(choices)))
+
+
+@jit.helper
+def _leader(keys: Any, width: int, key: int, seed: int, seen: Any) -> Any:
+    """The first occurrence of a key. `seen` holds the earlier ones' numbers plus one."""
+    entry = _pick(keys, width, key, seed, len(seen))
+    while seen[entry]:
+        other, same = np.int64(seen[entry]) - 1, True
+        for word in range(width):
+            same &= keys[key * width + word] == keys[other * width + word]
+        if same:
+            return other
+        entry = 0 if entry + 1 == len(seen) else entry + 1
+    seen[entry] = key + 1
+    return key
 
 
 @jit.kernel
-def _partition(keys: Any, width: int, grouped: Any, positions: Any, counts: Any) -> None:
-    for i in range(len(positions)):
-        mixed = _START
-        for word in range(i * width, (i + 1) * width):
-            mixed ^= np.uint64(keys[word])
-            for _ in range(2):
-                mixed = (mixed ^ mixed >> _HALF) * _MULTIPLIER
-        positions[i] = multiply_high(mixed, np.uint64(len(counts)))
-        counts[positions[i]] += 1
+def _partition(keys: Any, mask: Any, seed: int, seen: Any, grouped: Any, positions: Any, counts: Any) -> None:
+    length, width = len(positions), len(keys) // len(positions)
+    for i in range(length):
+        prefetch(seen, _pick(keys, width, min(i + _AHEAD, length - 1), seed, len(seen)))
+        positions[i] = -1 if len(mask) and not mask[i] else -2 - _leader(keys, width, i, seed, seen)
+        if positions[i] == -2 - i:
+            positions[i] = _pick(keys, width, i, _START, len(counts))
+            counts[positions[i]] += 1
     ends = np.cumsum(counts)
-    for i in range(len(positions)):
-        owner = positions[i]
-        ends[owner] -= 1
-        positions[i] = ends[owner]
-        for word in range(width):
-            grouped[ends[owner] * width + word] = keys[i * width + word]
+    for i in range(length):
+        entry = positions[i]
+        if entry >= 0:
+            ends[entry] -= 1
+            positions[i] = ends[entry]
+            for word in range(width):
+                grouped[ends[entry] * width + word] = keys[i * width + word]
+        elif entry < -1:
+            positions[i] = positions[-2 - entry]
 
 
 def partition(
-    ranks: int, keys: Buffer, count: Buffer | None, grouped: Buffer, positions: Buffer, counts: Buffer
+    ranks: int, keys: Buffer, mask: Buffer | None, grouped: Buffer, positions: Buffer, counts: Buffer, seed: int
 ) -> None:
     counts.numbers[:] = 0
-    if live := keys.shape[0] if count is None else int(count.numbers[0]):
-        _partition(keys.bits, keys.size // keys.shape[0], grouped.bits, positions.numbers[:live], counts.numbers)
+    if positions.size:
+        flags, seen = mask.bits if mask else np.empty(0, np.uint8), np.zeros(3 * positions.size, np.uint32)
+        _partition(keys.bits, flags, seed, seen, grouped.bits, positions.numbers, counts.numbers)

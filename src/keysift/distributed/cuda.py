@@ -1,26 +1,41 @@
-"""Groups keys by owner on the GPU."""
+"""Groups distinct keys by owner on the GPU."""
 
 from __future__ import annotations
 
 import math
 
+from keysift.distributed.operations import position_dtype
 from keysift.runtime.dtypes import UNSIGNED
 from keysift.runtime.gpu import Gpu
-from keysift.runtime.operation import Plan, Spec, ceil_div
+from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 
 THREADS, ITEMS = 256, 8
 
 
-def plan_partition(gpu: Gpu, ranks: int, keys: Spec, count: Spec | None) -> Plan:
-    word, length, width = UNSIGNED[keys.dtype.size].cuda, keys.shape[0], math.prod(keys.shape[1:])
-    kernels = gpu.load("distributed/partition.cuh", f"count_owners<{word}, {ITEMS}>", f"group_keys<{word}, {ITEMS}>")
-    tiles = ceil_div(length, THREADS * ITEMS)
-    count_owners, group_keys = (kernel.configure(tiles, THREADS, shared=12 * ranks) for kernel in kernels)
+def plan_partition(gpu: Gpu, ranks: int, keys: Spec, mask: Spec | None) -> Plan:
+    length, position = keys.shape[0], position_dtype(keys).cuda
+    types = f"Keys<{UNSIGNED[keys.dtype.size].cuda}, {math.prod(keys.shape[1:])}>, {position}"
+    names = (
+        f"elect<{types}>",
+        f"count_owners<{position}, {ITEMS}>",
+        f"group_keys<{types}, {ITEMS}>",
+        f"follow<{position}>",
+    )
+    kernels, tiles = gpu.load("distributed/partition.cuh", *names), ceil_div(length, THREADS * ITEMS)
+    elect = kernels[0].configure(ceil_div(length, THREADS), THREADS)
+    count_owners, group_keys, follow = (kernel.configure(tiles, THREADS, shared=12 * ranks) for kernel in kernels[1:])
+    layout, entries = Layout(), 2 * length
+    cursors, seen = layout.add(8 * ranks), layout.add(4 * entries)
 
-    def launch(stream: int, cursors: int, keys: int, count: int, grouped: int, positions: int, counts: int) -> None:
+    def launch(
+        stream: int, at: int, keys: int, mask: int, grouped: int, positions: int, counts: int, seed: int
+    ) -> None:
         gpu.fill(stream, counts, 0, 8 * ranks)
-        gpu.fill(stream, cursors, 0, 8 * ranks)
-        count_owners(stream, keys, count, length, width, ranks, counts)
-        group_keys(stream, keys, count, length, width, ranks, counts, cursors, grouped, positions)
+        gpu.fill(stream, at, 0, layout.nbytes)
+        batch = positions, length, ranks
+        elect(stream, *batch, keys, mask, at + seen, entries, seed)
+        count_owners(stream, *batch, counts)
+        group_keys(stream, *batch, keys, counts, at + cursors, grouped)
+        follow(stream, *batch)
 
-    return Plan(launch, 8 * ranks)
+    return Plan(launch, layout.nbytes)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag
+from keysift.arrays import Array, Place, as_flag, is_empty_list, take_mask
 from keysift.arrays.place import untraced
-from keysift.distributed.routing import Route
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
 from keysift.hashing.operations import batch_shape
@@ -55,13 +54,13 @@ class ShardedHashMap(Sharded):
             # Rounding each rank's sum to 16 bits would lose what one map keeps.
             wide = batch._value and batch._value.is_float and batch._value.size == 2 and reduce == "sum"
             if layout and wide:
-                values = values if arguments.is_empty_list(values) else place.take(values, "values", batch._value)
+                values = values if is_empty_list(values) else place.take(values, "values", batch._value)
                 batch = HashMap(**{**layout, "value_dtype": FLOAT32}, device=place.device)
             won = batch.insert(keys, values, reduce=reduce, mask=mask, return_won=as_flag(return_won, "return_won"))
             if layout is None:
                 return won
             distinct, reduced = batch.items()
-            route = Route(self._team, step, place, distinct)
+            route = self._route(step, place, distinct)
 
         self._settle(layout, place)
         mine, theirs = route.send_keys(), route.send(reduced)
@@ -103,10 +102,10 @@ class ShardedHashMap(Sharded):
                 return local.erase(keys, mask=mask)
             local._begin_write()
             keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
-            mask = arguments.take_mask(place, mask, batch_shape(keys.shape, local._key_shape))
+            mask = take_mask(place, mask, batch_shape(keys.shape, local._key_shape))
             if fits is not None:
                 mask = fits if mask is None else place.take(fits & mask, "mask", BOOL)
-            route = self._route(step, place, keys, mask)[0]
+            route = self._route(step, place, keys, mask)
         return local.erase(route.send_keys())
 
     @untraced

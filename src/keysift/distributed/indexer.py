@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from keysift.arrays import Array, Place, as_flag
+from keysift.arrays import Array, Place, as_flag, take_mask
 from keysift.arrays.place import untraced
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import HashMap, Indexer, arguments
 from keysift.hashing.operations import batch_shape
+from keysift.hashing.unique import number_alone
 from keysift.runtime.dtypes import INT64
 
 
@@ -53,8 +54,10 @@ class ShardedIndexer(Sharded):
                 return Indexer(key_shape=key_shape, device=place.device).insert(keys, mask=mask, return_new=return_new)
             return_new = as_flag(return_new, "return_new")
             keys = arguments.take_keys(place, keys, layout["key_dtype"], key_shape)
-            mask = arguments.take_mask(place, mask, batch_shape(keys.shape, key_shape))
-            route, numbers = self._route(step, place, keys, mask)
+            mask = take_mask(place, mask, batch_shape(keys.shape, key_shape))
+            table, numbers, _ = number_alone(place, keys, key_shape, mask)
+            distinct = table.key_rows(table.count())
+            route = self._route(step, place, distinct)
 
         # An unknown key goes to the lowest rank that has it, which numbers such keys in its batch's order.
         self._settle(layout, place)
@@ -64,7 +67,7 @@ class ShardedIndexer(Sharded):
         first_id = len(self) + sum(self._team.counts("number", int(claimed.sum()))[: self._team.rank])
         self._local.insert(mine, route.send(first_id + claimed.cumsum(0) - 1), mask=claims)
         ids = route.answer(self._local.get(mine))
-        self._by_id.insert(ids, route.keys, mask=claimed)
+        self._by_id.insert(ids, distinct, mask=claimed)
 
         # Masked entries have the number -1, and so read what is appended here.
         result = torch.cat([ids, ids.new_full((1,), -1)])[numbers]
@@ -103,6 +106,6 @@ class ShardedIndexer(Sharded):
         place: Place = self._place_for(keys)
         self._settle(self._layout(), place)
         with self._team.step("restore") as step:
-            route = self._route(step, place, keys, None)[0]
+            route = self._route(step, place, keys)
         self._local.insert(route.send_keys(), route.send(ids))
         self._by_id.insert(ids, keys)

@@ -3,50 +3,50 @@
 from __future__ import annotations
 
 from keysift.arrays import Array, Place
+from keysift.distributed.operations import PARTITION
 from keysift.distributed.team import Step, Team
-from keysift.runtime.dtypes import INT64
-from keysift.runtime.operation import Operation, Spec
-
-MAX_RANKS = 4096
-
-
-def _partitioned(ranks: int, keys: Spec, count: Spec | None) -> list[Spec]:
-    """The first `count` keys, or all, grouped by owner in any order; where each went; and the groups' lengths."""
-    if ranks > MAX_RANKS:
-        raise ValueError(f"group has {ranks} ranks, but a table can be sharded over at most {MAX_RANKS}")
-    return [keys, Spec(keys.shape[:1], INT64), Spec((ranks,), INT64)]
-
-
-PARTITION = Operation(
-    "partition", _partitioned, cpu="keysift.distributed.cpu:partition", cuda="keysift.distributed.cuda:plan_partition"
-)
+from keysift.hashing.arguments import length_of_write
+from keysift.hashing.operations import batch_shape
+from keysift.hashing.table import draw_seed
+from keysift.runtime.dtypes import SIGNED
 
 
 class Route:
-    """Make it inside a step, from keys as a table stores them; use it once the ranks have agreed."""
+    """Make it inside a step; use it once the ranks have agreed. Rows are by position in the flattened batch."""
 
-    def __init__(self, team: Team, step: Step, place: Place, keys: Array, count: Array | None = None) -> None:
-        self._team, self._step, self._place, self._keys = team, step, place, keys
-        self._grouped, self._positions, step.outgoing = place.run(PARTITION, (keys, count), team.size)
-
-    def __len__(self) -> int:
-        return int(sum(self._step.outgoing))
-
-    @property
-    def keys(self) -> Array:
-        """This rank's keys."""
-        return self._keys[: len(self)]
+    def __init__(
+        self, team: Team, step: Step, place: Place, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None
+    ) -> None:
+        self._team, self._step, self._place = team, step, place
+        flat = _canonical(place, keys).reshape(length_of_write(batch_shape(keys.shape, key_shape)), *key_shape)
+        self._grouped, self._positions, step.outgoing = place.run(PARTITION, (flat, mask), team.size, (draw_seed(),))
 
     def send_keys(self) -> Array:
         """The keys that this rank owns, by sender."""
-        return self._team.exchange(self._grouped[: len(self)], self._step.outgoing, self._step.incoming)
+        step = self._step
+        return self._team.exchange(self._grouped[: sum(step.outgoing)], step.outgoing, step.incoming)
 
     def send(self, rows: Array) -> Array:
-        """A row for each key goes where its key went."""
-        grouped = self._place.put_rows(rows.new_empty(rows.shape), self._positions[: len(self)], rows, False)
+        """A row for each key goes where its key went. The keys must be distinct, and none masked."""
+        grouped = self._place.put_rows(rows.new_empty(rows.shape), self._positions, rows, False)
         return self._team.exchange(grouped, self._step.outgoing, self._step.incoming)
 
-    def answer(self, rows: Array) -> Array:
-        """A row for each key received goes back to its sender. Returns a row for each of this rank's keys."""
-        answers = self._team.exchange(rows, self._step.incoming, self._step.outgoing)
-        return self._place.select(answers, self._positions[: len(self)])
+    def answer(self, rows: Array, for_masked: Array | None = None) -> Array:
+        """A row for each key received goes back to its sender. Returns a row for each key of the batch.
+
+        If there was a mask, `for_masked` holds one row for the keys that it left out.
+        """
+        answers, positions = self._team.exchange(rows, self._step.incoming, self._step.outgoing), self._positions
+        if for_masked is not None:
+            answers, positions = self._place.concatenate([for_masked, answers]), positions + 1
+        return self._place.select(answers, positions)
+
+
+def _canonical(place: Place, keys: Array) -> Array:
+    """With one zero and one NaN."""
+    dtype = place.dtype(keys)
+    if not dtype.is_float:
+        return keys
+    bits = place.view(place.detach(keys), SIGNED[dtype.size])
+    magnitude, nan = bits & (dtype.sign_bit - 1), dtype.infinity_bits | dtype.infinity_bits >> 1
+    return place.view(bits.masked_fill(magnitude == 0, 0).masked_fill_(magnitude > dtype.infinity_bits, nan), dtype)

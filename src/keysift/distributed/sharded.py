@@ -12,9 +12,7 @@ from keysift.arrays.place import untraced
 from keysift.distributed.routing import Route
 from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
-from keysift.hashing.geometry import Schema
 from keysift.hashing.operations import batch_shape
-from keysift.hashing.table import Table
 from keysift.runtime.dtypes import BOOL, INT64
 
 S = TypeVar("S", bound="Sharded")
@@ -64,16 +62,8 @@ class Sharded:
             self._local = HashMap(self._share, **layout, device=place.device)
             self._device, self._settled = place.device, True
 
-    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None) -> tuple[Route, Array]:
-        """The route of a batch's distinct keys, and each entry's number among them, -1 if masked.
-
-        The table has room for the whole batch, so that nothing here waits for the GPU.
-        """
-        key_shape = self._local._key_shape
-        length = arguments.length_of_write(batch_shape(keys.shape, key_shape))
-        table = Table.create(place, Schema(place.dtype(keys), key_shape, INT64, None), length)
-        numbers = table.number(keys, mask)[0]
-        return Route(self._team, step, place, table.keys(length), table.size()), numbers
+    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None = None) -> Route:
+        return Route(self._team, step, place, keys, self._local._key_shape, mask)
 
     @untraced
     def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
@@ -86,35 +76,29 @@ class Sharded:
                 return empty.get(keys, default) if call == "get" else values, found
             assert local._key and local._value
             keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
-            route, numbers = self._route(step, place, keys, fits)
-            shape = (*numbers.shape, *(local._value_shape or ()))
+            route, batch = self._route(step, place, keys, fits), batch_shape(keys.shape, local._key_shape)
+            shape = (*batch, *(local._value_shape or ()))
             if default is not None:
                 default = place.detach(place.take(default, "default", local._value))
                 if default.ndim and default.shape not in (shape, local._value_shape):
                     raise ValueError(f"default must be a scalar, one value, or of shape {shape}; got {default.shape}")
             step.flag = need_found or default is not None
 
-        if step.flag:
-            values, found = local.find(route.send_keys())
-            both = route.answer(torch.cat([as_bytes(values), as_bytes(found)], 1))
-            values, found = from_bytes(both[:, :-1].clone(), values), both[:, -1] != 0
-        else:
-            values, found = route.answer(local.get(route.send_keys())), None
-        if fits is not None:  # Number -1 reads a last row that is missing.
-            values = place.concatenate([values, self._missing(place)])
-            found = found if found is None else place.concatenate([found, place.full((1,), False, BOOL)])
-            numbers = numbers % (len(route) + 1)
-        values = place.select(values, numbers.reshape(-1)).reshape(shape)
-        if found is not None:
-            found = found[numbers]
-            if default is not None:
-                values = place.where(found.reshape((*found.shape, *[1] * (len(shape) - found.ndim))), values, default)
-        return values, found
+        def answers(table: HashMap, keys: Array) -> Array:
+            return torch.cat(list(map(as_bytes, table.find(keys))), 1) if step.flag else table.get(keys)
 
-    def _missing(self, place: Place) -> Array:
-        """One row of what `get` gives for a missing key."""
-        empty = HashMap(**self._layout(), device=place.device)
-        return empty.get(place.full((1, *self._local._key_shape), 0, empty._key or INT64))
+        missing = None
+        if fits is not None:
+            any_key = place.full((1, *local._key_shape), 0, local._key)
+            missing = answers(HashMap(**self._layout(), device=place.device), any_key)
+        rows = route.answer(answers(local, route.send_keys()), missing)
+        if not step.flag:
+            return rows.reshape(shape), None
+        values = from_bytes(rows[:, :-1].clone(), place.empty((0, *shape[len(batch) :]), local._value)).reshape(shape)
+        found = (rows[:, -1] != 0).reshape(batch)
+        if default is not None:
+            values = place.where(found.reshape((*batch, *[1] * (len(shape) - len(batch)))), values, default)
+        return values, found
 
     def _gather_items(self, call: str) -> tuple[Array, Array]:
         """All ranks' keys and values, in no particular order."""

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_shape, is_literal, require_numbers, scalar_bits
+from keysift.arrays import Array, Place, as_shape, is_literal, is_number, require_numbers, scalar_bits
 from keysift.hashing.operations import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
 from keysift.runtime.dtypes import BOOL, SIGNED, DType
 
 Shape = tuple[int, ...]
 _REDUCTIONS = ("last", "first", "sum", "min", "max")
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 def as_item_shape(value: Any, name: str) -> Shape:
@@ -22,11 +21,6 @@ def as_item_shape(value: Any, name: str) -> Shape:
     if 0 in shape:
         raise ValueError(f"each length in {name} must be 1 or more, got {shape}")
     return shape
-
-
-def is_empty_list(value: Any) -> bool:
-    """Whether it is a literal without a number, and so without a dtype."""
-    return isinstance(value, list | tuple | range) and (not value or all(map(is_empty_list, value)))
 
 
 def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
@@ -74,17 +68,6 @@ def _for_whole_keys(fits: Array, key_shape: Shape) -> Array:
     return fits
 
 
-def take_mask(place: Place, mask: Any, batch: Shape) -> Array | None:
-    if mask is None:
-        return None
-    mask = place.take(mask, "mask", BOOL if is_literal(mask) else None)
-    if place.dtype(mask) is not BOOL:
-        raise TypeError(f"mask must be bool, got {place.dtype(mask)}")
-    if tuple(mask.shape) != batch:
-        raise ValueError(f"mask must have the batch's shape {batch}, got shape {tuple(mask.shape)}")
-    return mask
-
-
 def length_of_write(batch: Shape) -> int:
     length = math.prod(batch)
     if length > LONGEST_WRITE:
@@ -94,7 +77,7 @@ def length_of_write(batch: Shape) -> int:
 
 def take_source(place: Place, value: Any, name: str, dtype: DType | None) -> Source:
     """Values or a default. A number of a known dtype needs no array."""
-    if dtype is not None and isinstance(value, _NUMBERS):
+    if dtype is not None and is_number(value):
         return None, scalar_bits(value, dtype, name)
     array = place.take(value, name, dtype)
     if dtype is None and place.dtype(array) is not BOOL:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from keysift.hashing import cpu_table as t
-from keysift.hashing.cpu_memory import prefetch, read, store, write
+from keysift.hashing.cpu_memory import read, store, write
 from keysift.hashing.cpu_table import AHEAD, NONE, Batch, Source, Table
 from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SPARE_SLOTS
 from keysift.runtime import jit
-from keysift.runtime.intrinsics import leading_zeros
+from keysift.runtime.intrinsics import leading_zeros, prefetch
 
 Array = Any
 CHUNK = 16_384
@@ -174,7 +174,7 @@ def follow_rows(part: int, parts: int, where: Array, count: int, ids: int, id_si
     begin, end = t.share(len(where), part, parts)
     for i in range(begin, end):
         if i + AHEAD < end and where[i + AHEAD] >= 2 * count:
-            prefetch(np.int64(where.ctypes.data) + 8 * ((where[i + AHEAD] >> 1) - count))
+            prefetch(where, (where[i + AHEAD] >> 1) - count)
         if where[i] >= 2 * count and not is_fresh(where[i]):
             where[i] = where[(where[i] >> 1) - count] - 1
         if ids:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from keysift.runtime import jit
+from keysift.runtime.intrinsics import copy_bytes, zero_bytes
 
 _WORD = ir.IntType(64)
 
@@ -33,19 +33,6 @@ def store(typing: Any, address: Any, kind: Any, value: Any) -> Any:
         builder.store(builder.trunc(arguments[2], narrow), builder.inttoptr(arguments[0], narrow.as_pointer()), align=1)
 
     return types.void(types.int64, kind, types.int64), generate
-
-
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Any address is harmless."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        flag = ir.IntType(32)
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), flag(0), flag(3), flag(1)])
-
-    return types.void(types.int64), generate
 
 
 @jit.helper
@@ -75,20 +62,10 @@ def write(array: int, index: int, size: int, bits: int) -> None:
         store(array + index, np.uint8, bits)
 
 
-@intrinsic
-def _copy_bytes(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
-        with builder.if_else(cgutils.is_null(builder, source)) as (zeros, others):
-            with zeros:
-                cgutils.memset(builder, target, arguments[2], 0)
-            with others:
-                cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
 @jit.parallel
 def copy(part: int, parts: int, target: int, source: int, nbytes: int) -> None:
     begin, end = nbytes * part // parts, nbytes * (part + 1) // parts
-    _copy_bytes(target + begin, source and source + begin, end - begin)
+    if source:
+        copy_bytes(target + begin, source + begin, end - begin)
+    else:
+        zero_bytes(target + begin, end - begin)

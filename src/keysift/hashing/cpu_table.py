@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.hashing.cpu_memory import load, prefetch, read, store, write
+from keysift.hashing.cpu_memory import load, read, store, write
 from keysift.hashing.geometry import LOW_TAG_BITS, REGION, ROW_BITS, SLOT_BYTES
 from keysift.runtime import jit
+from keysift.runtime.intrinsics import prefetch_at
 
 NONE = -1
 AHEAD = 16
@@ -154,7 +155,7 @@ def set_slot(table: Table, slot: int, tag: int, payload: int) -> None:
 
 @jit.helper
 def prefetch_slot(table: Table, slot: int) -> None:
-    prefetch(table.slots + slot * SLOT_BYTES)
+    prefetch_at(table.slots + slot * SLOT_BYTES)
 
 
 @jit.helper

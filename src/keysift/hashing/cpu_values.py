@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keysift.hashing import cpu_table as t
-from keysift.hashing.cpu_memory import load, prefetch, read, store, write
+from keysift.hashing.cpu_memory import load, read, store, write
 from keysift.hashing.cpu_table import AHEAD, NONE, Source, Table
 from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast
+from keysift.runtime.intrinsics import bit_cast, prefetch_at
 from keysift.runtime.order import Order, ordered
 
 Array = Any
@@ -26,7 +26,7 @@ def chain(part: int, parts: int, table: Table, where: Array, following: Array, f
     """
     for i in range(len(where)):
         if i + AHEAD < len(where) and _owner(where[i + AHEAD] >> 1, parts) == part:
-            prefetch(table.marks + (where[i + AHEAD] >> 1) * table.mark_step)
+            prefetch_at(table.marks + (where[i + AHEAD] >> 1) * table.mark_step)
         cell = where[i] >> 1
         if cell != NONE and _owner(cell, parts) == part:
             mark = table.marks + cell * table.mark_step
@@ -106,7 +106,7 @@ def fold(
     held, shift = np.empty(width, np.int64), 64 - 8 * size
     for head in range(begin, end):
         if head + AHEAD < end:
-            prefetch(t.value_in(table, where[head + AHEAD] >> 1))
+            prefetch_at(t.value_in(table, where[head + AHEAD] >> 1))
         if where[head] == NONE or follows[head]:
             continue
         cell, fresh, winner = t.value_in(table, where[head] >> 1), where[head] & 1, NONE

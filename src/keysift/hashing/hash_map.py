@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, Place, as_dtype, as_flag
+from keysift.arrays import Array, Place, as_dtype, as_flag, is_empty_list, take_mask
 from keysift.container import reads, writes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
@@ -75,11 +75,11 @@ class HashMap(KeyedContainer):
         """
         self._begin_write()
         return_won = as_flag(return_won, "return_won")
-        place, untyped = self._place_for(keys, "keys"), arguments.is_empty_list(keys)
+        place, untyped = self._place_for(keys, "keys"), is_empty_list(keys)
         keys = arguments.take_keys(place, keys, self._key, self._key_shape)
         batch = batch_shape(keys.shape, self._key_shape)
-        mask = arguments.take_mask(place, mask, batch)
-        untyped_values = arguments.is_empty_list(values)
+        mask = take_mask(place, mask, batch)
+        untyped_values = is_empty_list(values)
         source = arguments.take_source(place, values, "values", self._value)
         value = self._value or place.dtype(source[0])
         value_shape = arguments.value_shape_of(source[0], batch, () if untyped_values else self._value_shape)
@@ -153,7 +153,7 @@ class HashMap(KeyedContainer):
         table, keys, fits = self._queries(keys)
         batch = batch_shape(keys.shape, self._key_shape)
         arguments.length_of_write(batch)
-        mask = arguments.take_mask(table.place, mask, batch)
+        mask = take_mask(table.place, mask, batch)
         if fits is not None:
             mask = fits if mask is None else table.place.take(fits & mask, "mask")
         table.erase(keys, mask)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag, is_literal
+from keysift.arrays import Array, Place, as_flag, is_empty_list, is_literal, take_mask
 from keysift.container import reads, writes
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
@@ -57,10 +57,10 @@ class Indexer(KeyedContainer):
         return (ids, new) if return_new else ids
 
     def _number(self, place: Place, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
-        untyped = arguments.is_empty_list(keys)
+        untyped = is_empty_list(keys)
         keys = arguments.take_keys(place, keys, self._key, self._key_shape)
         batch = batch_shape(keys.shape, self._key_shape)
-        mask = arguments.take_mask(place, mask, batch)
+        mask = take_mask(place, mask, batch)
         if untyped:
             return [place.empty(batch, place.index_dtype), place.empty(batch, BOOL)]
         schema = self._schema(place, place.dtype(keys))
@@ -121,7 +121,7 @@ class Indexer(KeyedContainer):
         place = self._place_for(table if is_literal(keys) else keys, "keys")
         taken = arguments.take_keys(place, keys, self._key, self._key_shape)
         batch = batch_shape(taken.shape, self._key_shape)
-        if arguments.is_empty_list(keys):
+        if is_empty_list(keys):
             return table
         values = rows.take_values(home, table, values, batch)
         if (needed := self._rows_needed(place, taken, math.prod(batch), len(table))) > len(table):

@@ -79,7 +79,7 @@ class Table:
         place, key_shape = self.place, self.schema.key_shape
         flat = ids.reshape(-1)
         valid = (flat >= 0) & (flat < self._part(8 * COUNT, (), place.index_dtype))
-        stored = self._part(self.geometry.offsets.keys, (max(1, self.geometry.rows), *key_shape), self.schema.key)
+        stored = self.key_rows(max(1, self.geometry.rows))
         keys = place.select(stored, place.where(valid, flat, place.full((), 0, place.index_dtype)))
         zero = place.full((), 0, self.schema.key)
         return place.where(valid.reshape(-1, *[1] * len(key_shape)), keys, zero).reshape((*ids.shape, *key_shape))
@@ -95,15 +95,21 @@ class Table:
     def count(self) -> int:
         return int(self._part(8 * COUNT, (), self.place.index_dtype))
 
+    def key_rows(self, count: int) -> Array:
+        """A view of the keys of a table with rows."""
+        return self._part(self.geometry.offsets.keys, (count, *self.schema.key_shape), self.schema.key)
+
     def keys(self, count: int) -> Array:
         """Of a table with rows, by row."""
-        return self.place.copy(self._part(self.geometry.offsets.keys, (count, *self.schema.key_shape), self.schema.key))
+        return self.place.copy(self.key_rows(count))
 
     def items(self, count: int) -> tuple[Array, Array]:
         """By ascending key."""
         place, schema = self.place, self.schema
-        keys = self.keys(count) if schema.in_rows else place.run(operations.LIST, self.state, (self.geometry, count))[0]
-        if schema.in_rows or schema.key_shape or place.on_gpu:
+        keys = (
+            self.key_rows(count) if schema.wide else place.run(operations.LIST, self.state, (self.geometry, count))[0]
+        )
+        if schema.wide or (schema.key_shape and not place.on_gpu):
             keys = place.select(keys, _lexicographic_order(place, keys.reshape(count, schema.key_width), schema.key))
         return keys, self.lookup(keys, None)[0]
 

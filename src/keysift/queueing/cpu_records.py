@@ -2,25 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-
 from keysift.arrays import Array
 from keysift.runtime import jit
+from keysift.runtime.intrinsics import copy_bytes
 
 _BLOCK = 256  # So few records that they stay in the cache from one field to the next.
-
-
-@intrinsic
-def _copy(typing: Any, target: Any, source: Any, length: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
 
 
 @jit.helper
@@ -34,10 +20,10 @@ def move_records(records: int, fields: Array, slots: Array, rows: Array, count: 
                 target, source = (inside, outside) if inward else (outside, inside)
                 # A constant length makes a plain load and store.
                 if size == 4:
-                    _copy(target, source, 4)
+                    copy_bytes(target, source, 4)
                 elif size == 8:
-                    _copy(target, source, 8)
+                    copy_bytes(target, source, 8)
                 elif size == 16:
-                    _copy(target, source, 16)
+                    copy_bytes(target, source, 16)
                 else:
-                    _copy(target, source, size)
+                    copy_bytes(target, source, size)

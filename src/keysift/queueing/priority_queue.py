@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from keysift.arrays import Array, Place, as_count, as_dtype, as_flag, is_literal, place_on, require_numbers, trees
+from keysift.arrays import (
+    Array,
+    Place,
+    as_count,
+    as_dtype,
+    as_flag,
+    is_empty_list,
+    is_literal,
+    place_on,
+    require_numbers,
+    trees,
+)
 from keysift.container import Container, reads, writes
 from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
 from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
@@ -64,7 +75,7 @@ class PriorityQueue(Container):
         ([1, 3], True)
         """
         self._refuse_capture()
-        if is_literal(keys) and _is_empty(keys) and all(map(_is_empty, trees.flatten((values, mask))[0])):
+        if is_empty_list(keys) and all(map(is_empty_list, trees.flatten((values, mask))[0])):
             return
         store = self._store or self._first_store(keys, values)
         batch = store.batch(keys, values, mask)
@@ -263,10 +274,6 @@ def _refuse_allocation(place: Place, message: str) -> None:
     """A graph that made the state would make it anew in each replay."""
     if place.is_capturing():
         raise RuntimeError(message)
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) and not value
 
 
 def _count(batch: Batch) -> int:

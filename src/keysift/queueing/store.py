@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, Place, as_count, is_literal, place_of, require_numbers, scalar_bits, trees
+from keysift.arrays import Array, Place, as_count, is_literal, place_of, require_numbers, scalar_bits, take_mask, trees
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
 from keysift.runtime.dtypes import BOOL, INT32
 from keysift.runtime.operation import Operation, Spec
@@ -90,8 +90,7 @@ class Store:
         place, form = self.place, self.form
         keys = place.take(keys, "keys", form.key_dtype)
         n = batch_length(keys)
-        if mask is not None:
-            mask = take_mask(place, mask, n)
+        mask = take_mask(place, mask, (n,))
         if values is None:
             if form.leaves:
                 raise ValueError("values must be given, as this queue holds values; got None")
@@ -146,15 +145,6 @@ def batch_length(keys: Array) -> Any:
     if keys.ndim != 1:
         raise ValueError(f"keys must have one axis, got shape {tuple(keys.shape)}")
     return keys.shape[0]
-
-
-def take_mask(place: Place, mask: Any, n: Any) -> Array:
-    mask = place.take(mask, "mask", None if n else BOOL)
-    if place.dtype(mask) is not BOOL:
-        raise TypeError(f"mask must hold bools, got {place.dtype(mask)}")
-    if mask.shape != (n,):
-        raise ValueError(f"mask must have the shape of keys, {(n,)}; got {tuple(mask.shape)}")
-    return mask
 
 
 def spec_of(value: Any, name: str, place: Place | None) -> Spec:

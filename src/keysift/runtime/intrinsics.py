@@ -18,18 +18,46 @@ def _element_pointer(context: Any, builder: Any, signature: Any, arguments: Any)
     return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], types.intp)])
 
 
+def _prefetch(builder: Any, pointer: Any) -> None:
+    word = ir.IntType(32)
+    shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), word(0), word(3), word(1)])
+
+
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start loading `array[index]` into the cache. Any index is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = builder.bitcast(_element_pointer(context, builder, signature, arguments), cgutils.voidptr_t)
-        word = ir.IntType(32)
-        shape = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(function, [pointer, word(0), word(3), word(1)])
+        _prefetch(builder, _element_pointer(context, builder, signature, arguments))
 
     return types.void(array, index), generate
+
+
+@intrinsic
+def prefetch_at(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _prefetch(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, length: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def zero_bytes(typing: Any, target: Any, length: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
+
+    return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
