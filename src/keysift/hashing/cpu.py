@@ -101,7 +101,7 @@ def _claim_cells(
     geometry: Geometry, state: Buffer, table: Table, batch: Batch, ids: Buffer | None = None, new: Buffer | None = None
 ) -> NDArray[np.int64]:
     """Finds or makes the cell of every key that fits; returns `where`, as cpu_keys.py describes it."""
-    header, parts = _header(state), pool.parts_for(batch.size, _GRAIN)
+    header, parts = _header(state), pool.parts_for(batch.size, _GRAIN, uneven=True)
     where, order = np.empty(batch.size, np.int64), np.empty(batch.size, np.uint16)
     count, begin = table.old_count, 0
     while begin < batch.size:
@@ -109,13 +109,11 @@ def _claim_cells(
         room, left = geometry.rows - int(header[COUNT]), batch.size - begin
         limited = geometry.fixed and 0 < room < left
         length = min(left, max(room, 2 * _GRAIN)) if limited else left
-        owners = 1 if limited and room < length else min(pool.parts_for(length, _GRAIN), table.regions)
+        dealers = pool.parts_for(length, _GRAIN, uneven=True)
+        owners = 1 if limited and room < length else min(dealers, table.regions)
         tallies = np.empty((owners, 2), np.int64)
         runs = np.zeros((ceil_div(length, cpu_keys.CHUNK), owners + 2), np.int64)
-        stretch, dealers = (
-            (where[begin : begin + length], order[begin : begin + length]),
-            pool.parts_for(length, _GRAIN),
-        )
+        stretch = where[begin : begin + length], order[begin : begin + length]
         pool.run(cpu_keys.deal, dealers, table, batch, begin, *stretch, runs)
         pool.run(cpu_keys.claim, owners, table, batch, begin, *stretch, runs, room, tallies)
         if owners > 1 or batch.mask:

@@ -42,9 +42,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_board.cache_clear)
 
 
-def parts_for(work: int, grain: int) -> int:
-    """Into how many parts to split `work` items. Waking a thread costs about 50 µs, so a `grain` should take more."""
-    return max(1, min(threads(), work // grain))
+def parts_for(work: int, grain: int, uneven: bool = False) -> int:
+    """Into how many parts to split `work` items. Waking a thread costs about 50 µs, so a `grain` should take more.
+
+    Where items take `uneven` times, each thread gets several parts.
+    """
+    return max(1, min(threads() * (4 if uneven and threads() > 1 else 1), work // grain))
 
 
 def run(kernel: Parallel, parts: int, *arguments: Any) -> None:
