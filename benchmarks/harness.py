@@ -146,7 +146,7 @@ def _synchronize() -> None:
 
 def _elapsed(call: Callable) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(200_000)  # Keeps the GPU busy while the host queues the call.
+    torch.cuda._sleep(1_000_000)  # Keeps the GPU busy while the host queues the call.
     start.record()
     call()
     end.record()

@@ -152,9 +152,12 @@ def insert_distinct(n, grow):
     return with_cuco(result, "assign", table.nbytes, keys, values, queries, answers)
 
 
-def insert_repeated(n, reduce, present):
-    """Zipf keys into an empty map, or distinct keys that are all present, beside distinct keys into an empty map."""
-    (keys, values), table = entries(n), new_map(n)
+def insert_repeated(n, reduce, present, grow=True):
+    """Zipf keys into an empty map, or distinct keys that are all present, beside distinct keys into an empty map.
+
+    A full map that may grow first waits to learn that the keys are not new, and the GPU is then idle for a while.
+    """
+    (keys, values), table = entries(n), new_map(n, grow)
     distinct = insert_time(table, keys, values, reduce)
     numbers = torch.randperm(n, device="cuda") if present else zipf_numbers(n)
     batch, start = scramble(numbers), values if present else torch.zeros_like(values)
@@ -170,6 +173,31 @@ def insert_repeated(n, reduce, present):
         lambda: table.insert(batch, values, reduce=reduce), before=None if present else table.clear
     )
     return Result({OURS: time}, notes={"entries": len(table), "over distinct keys' time": round(time / distinct, 2)})
+
+
+def regular_keys(n):
+    """The slowest of keys in sequence, in strides and on a lattice, beside random ones."""
+    (random, values), numbers, table = entries(n), distinct_numbers(n), new_map(n)
+    lattice = numbers % 256 + (numbers // 256 % 256 << 21) + (numbers // 65536 << 42)
+
+    def insert_and_get(keys):
+        return insert_time(table, keys, values) + get_time(table, keys, values)
+
+    times = {OURS: max(map(insert_and_get, (numbers, numbers << 10, numbers << 32, lattice)))}
+    return Result({**times, LIMIT: insert_and_get(random)}, notes={LIMIT: "random keys"})
+
+
+def few_distinct(n, distinct=1000):
+    keys = scramble(torch.randint(distinct, (n,), device="cuda"))
+
+    def count():
+        table = new_map()
+        table.insert(keys, 1, reduce="sum")
+        return table
+
+    table = count()
+    assert len(table) == distinct and table.items()[1].sum() == n
+    return Result({OURS: harness.wall_time(count)}, "wall", {"bytes held": table.nbytes})
 
 
 def grow_from_empty(n, batches=100):
@@ -307,9 +335,14 @@ def cases():
         for reduce in "last", "sum":
             yield Case(f"insert {size} Zipf, {reduce}", bind(insert_repeated, n, reduce, False))
             yield Case(f"insert {size} all present, {reduce}", bind(insert_repeated, n, reduce, True))
+            yield Case(
+                f"insert {size} all present, {reduce}, fixed capacity", bind(insert_repeated, n, reduce, True, False)
+            )
         for name, draw in {**draws, "99% distinct": nearly_distinct_numbers}.items():
             yield Case(f"Indexer.insert {size} {name}, presized", bind(number_keys, n, draw))
     yield Case("grow from empty to 1e8 in 100 batches", bind(grow_from_empty, 10**8))
+    yield Case("count 1e8 keys, 1,000 distinct, from empty", bind(few_distinct, 10**8))
+    yield Case("insert + get 1e7 regular keys", bind(regular_keys, 10**7))
     yield Case("Indexer.insert [1e7, 3] int32, presized", bind(number_voxels, 10**7))
     for name, draw in draws.items():
         yield Case(f"Indexer().insert 4M {name}", bind(against_factorize, draw), "cpu")

@@ -1,6 +1,7 @@
 """What a user waits for besides kernels: small eager calls, imports, first calls, and saving."""
 
 import functools
+import gc
 import os
 import statistics
 import subprocess
@@ -100,11 +101,8 @@ def resident_bytes():
 
 
 def time_and_memory(call, device):
-    """A call's result, its wall time, and the most bytes that it held, on host and GPU, beyond those that it left."""
+    """A call's result, its wall time, and the most bytes it held at once, on host and GPU, beyond those it left."""
     on_gpu = device == "cuda"
-    if on_gpu:
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
 
     def timed():
         start = time.perf_counter()
@@ -113,15 +111,23 @@ def time_and_memory(call, device):
             torch.cuda.synchronize()
         return result, 1e6 * (time.perf_counter() - start)
 
+    def held():
+        """On the host now, and the most on the GPU since the last sample."""
+        on_device = torch.cuda.max_memory_allocated() if on_gpu else 0
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        return resident_bytes(), on_device
+
+    gc.collect()
+    held()
     with ThreadPoolExecutor(1) as executor:
-        peak, running = resident_bytes(), executor.submit(timed)
+        samples, running = [], executor.submit(timed)
         while not running.done():
-            peak = max(peak, resident_bytes())
             time.sleep(0.001)
-    extra = max(0, peak - resident_bytes())
-    if on_gpu:
-        extra += torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    return *running.result(), extra
+            samples.append(held())
+    samples.append(held())
+    left = held()
+    return *running.result(), max(max(0, host - left[0]) + max(0, gpu - left[1]) for host, gpu in samples)
 
 
 def filled(name, keys, values):
@@ -153,7 +159,7 @@ def save_and_load(device, name, n=10**7):
     assert len(loaded) == n and all(map(torch.equal, contents_of(loaded), contents_of(container)))
     notes = {
         "seconds to save, to load": [round(saving / 1e6, 2), round(loading / 1e6, 2)],
-        "extra memory over the file's size": [round(saving_bytes / size, 1), round(loading_bytes / size, 1)],
+        "extra memory over the file's size": [round(saving_bytes / size, 2), round(loading_bytes / size, 2)],
     }
     return Result({OURS: max(saving, loading)}, "wall", notes)
 

@@ -66,10 +66,8 @@ def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
 
 @pytest.mark.parametrize("reduce", ["last", "sum"])
 @pytest.mark.parametrize("fixed", [False, True])
-def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, monkeypatch, reduce, fixed):
+def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, reduce, fixed):
     """Too few for a sample to notice, but enough to overflow the bins that a GPU sorts them into."""
-    if fixed and backend.emulated:
-        monkeypatch.setattr("keysift.hashing.cuda._MOST_BINS", 32)  # So that this small a table takes two passes.
     keys, values, mask = rng.integers(0, 2 * n, 2 * n), rng.integers(0, 9, 2 * n).astype("f4"), rng.random(2 * n) < 0.95
     keys[rng.random(2 * n) < 0.006] = 5
     capacity = n + n // 5

@@ -63,7 +63,7 @@ def test_extreme_tags_and_a_cluster_that_wraps(backend, known_seed, layout, capa
 
 
 def test_tags_with_spare_buckets_in_a_long_batch(gpu_backend, known_seed, rng):
-    keys = rng.integers(0, 2**63, 30_000 if gpu_backend.emulated else 1_000_000).astype("u8")
+    keys = rng.integers(0, 2**63, 40_000 if gpu_backend.emulated else 3_000_000).astype("u8")
     keys[:32] = [key_with_tag(top << 60) for top in range(16)] * 2
     values, m = np.arange(len(keys), dtype="i4"), ks.HashMap(len(keys))
     m.insert(gpu_backend.array(keys), gpu_backend.array(values))
@@ -84,7 +84,8 @@ def test_wide_keys_with_one_tag_stay_apart(backend, known_seed):
 def test_marks_start_over_when_the_clock_wraps(gpu_backend, layout):
     m = ks.HashMap()
     m.insert(gpu_backend.array([0]), gpu_backend.array(values_for(layout, [0])))
-    m._table.state[0][6] = -12
+    state = m._table.state
+    state[0] = m._place.put_rows(state[0], gpu_backend.array([6]), gpu_backend.array([-12], "i4"), False)
     for step in range(5):
         m.insert([1, 2, 1, 2], gpu_backend.array(values_for(layout, [9, 9, step, -step])))
         m.erase([0])

@@ -1,8 +1,9 @@
-// Inserts a batch that is long beside its table without random access to memory: `begin_bulk`, one or two passes of
-// `spread` that sort (tag, payload) records by region, then `build`, which reads and writes each region once.
+// Inserts a batch that is long beside its table without random access to memory: `begin_bulk`, two passes of `spread`
+// that sort (tag, payload) records by region, then `build`, which reads and writes each region once.
 //
 // It serves the reductions of records that need no order: SUM of 4 or 8 bytes, and LAST where the payload holds the
-// mark. So a record that finds its bin full simply goes to the table at once.
+// mark. So a record that finds its bin full simply goes to the table at once. So does one for a spare slot, which
+// belongs to no region; the second pass drops it.
 #pragma once
 #include "hashing/insert.cuh"
 
@@ -36,14 +37,16 @@ template <class T> __device__ __forceinline__ bool suits_bulk(const Call& call, 
   return __syncthreads_count(other != 0) <= THREADS / 64;
 }
 
-// The cursors of both passes are one array.
+// The cursors of both passes are one array. A table that is `cached` is built only from empty: updating it directly
+// costs less than reading and writing all of it.
 template <class T, Reduce REDUCE>
 __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE)
     begin_bulk(T table, typename T::Batch batch, Scratch scratch, Source<typename T::Value> values, Job* job,
-               u32* cursors, i64 bins) {
+               u32* cursors, i64 bins, i64 cached) {
   Call call = begin_call(table, batch.size, scratch);
   batch = admit(table, call, batch, scratch);
-  bool chosen = suits_bulk<T>(call, batch);
+  bool chosen = !(cached && call.count) && suits_bulk<T>(call, batch);
+  if (chosen) release_next_kernel();
   if (thread_in_grid() == 0) *job = {chosen, call.count > 0, batch.mask, call};
   if (chosen) for_each(bins, [&](i64 bin) { cursors[bin] = 0; });
   else insert_directly<REDUCE>(table, call, batch, values, nullptr, scratch);
@@ -60,9 +63,9 @@ template <class T, Reduce REDUCE> __device__ __noinline__ bool bypass(Slots slot
   return claimed.fresh;
 }
 
-// The first pass sorts the batch into groups of `2^shift` regions; the second, unless `shift` is zero, sorts each group
-// into its regions. A block orders a tile by bin in shared memory, and reserves a run in each bin through its cursor.
-// Each thread holds ITEMS records and looks after BINS bins.
+// The first pass sorts the batch into groups of `2^shift` regions; the second sorts each group into its regions. A
+// block orders a tile by bin in shared memory, and reserves a run in each bin through its cursor. Each thread holds
+// ITEMS records and looks after BINS bins.
 template <class T, Reduce REDUCE, int ITEMS, int BINS, bool SECOND>
 __global__ void __launch_bounds__(THREADS, 2)
     spread(T table, typename T::Batch batch, Source<typename T::Value> values, Job* job, Bins groups, Bins regions,
@@ -71,6 +74,7 @@ __global__ void __launch_bounds__(THREADS, 2)
   __shared__ u32 starts[BINS * THREADS], offsets[BINS * THREADS], partial[WARP];
   Slot* staged = dynamic_shared<Slot>();
   await_previous_kernel();
+  release_next_kernel();
   if (!job->chosen) return;
   Call call = job->call;
   batch.mask = job->mask;
@@ -104,7 +108,8 @@ __global__ void __launch_bounds__(THREADS, 2)
       u32 j = k * THREADS + threadIdx.x;
       if (!SECOND) records[k].tag = mix(records[k].tag ^ call.seed);
       if (!SECOND && REDUCE == LAST) records[k].payload |= u64(mark_for<LAST>(call, begin + j, end)) << 32;
-      ranks[k] = j < length && (SECOND || batch.has(begin + j)) ? atomicAdd(starts + bin_of(records[k].tag), 1u) : TILE;
+      bool live = j < length && (SECOND ? !Slots::is_spare(records[k].tag) : batch.has(begin + j));
+      ranks[k] = live ? atomicAdd(starts + bin_of(records[k].tag), 1u) : TILE;
     }
     __syncthreads();
 
@@ -130,17 +135,19 @@ __global__ void __launch_bounds__(THREADS, 2)
       Slot record = staged[j];
       u32 bin = bin_of(record.tag), at = offsets[bin] + j;
       if (at < to.room) to.records[(first_bin + bin) * to.room + at] = record;
-      else added += bypass<T, REDUCE>(table.slots, job, record);
+      if (at >= to.room || (!SECOND && Slots::is_spare(record.tag)))
+        added += bypass<T, REDUCE>(table.slots, job, record);
     }
   }
   add_up(&table.header->count, added);
 }
 
-constexpr int BUILDERS = 256;
+constexpr int BUILDERS = 256, BUILDERS_AT_ONCE = RESIDENT_THREADS / BUILDERS;
 
-// A block owns a region at a time, and inserts into it in shared memory as `Slots::claim` does. The spare slots belong
-// to no region.
-template <class T, Reduce REDUCE> __global__ void __launch_bounds__(BUILDERS) build(T table, Job* job, Bins regions) {
+// A block owns a region at a time, and inserts into it in shared memory as `Slots::claim` does. A record that took its
+// slot stores its payload; those that found their key follow after a barrier, by atomics.
+template <class T, Reduce REDUCE>
+__global__ void __launch_bounds__(BUILDERS, BUILDERS_AT_ONCE) build(T table, Job* job, Bins regions) {
   using V = typename T::ValueType;
   constexpr int EACH = REGION / BUILDERS, AHEAD = 768 / BUILDERS;
   __shared__ u64 tags[REGION], payloads[REGION];
@@ -150,30 +157,30 @@ template <class T, Reduce REDUCE> __global__ void __launch_bounds__(BUILDERS) bu
   bool touched = job->touched;
   u32 added = 0;
 
-  // Called by whole warps. The loop does nothing but probe, because each warp stays in it until its last lane is done.
-  auto insert = [&](Slot record, bool live) {
-    if (live && Slots::is_spare(record.tag)) added += bypass<T, REDUCE>(slots, job, record), live = false;
+  // Returns the slot if the key was there already.
+  auto claim = [&](Slot record) {
     u32 home = u32(record.tag) & (REGION - 2), slot = home;
-    u64 wanted = record.tag & slots.tag_bits, seen = 0;
-    while (live && (seen = atomicCAS(tags + slot % REGION, 0ull, wanted)) && (seen & slots.tag_bits) != wanted)
-      if (++slot == 2 * REGION) __trap();
-    __syncwarp();
-    if (!live) return;
-    added += !seen;
+    u64 wanted = record.tag & slots.tag_bits;
+    for (int probed = 0;; slot = (slot + 1) % REGION) {
+      u64 seen = *static_cast<volatile u64*>(tags + slot);
+      if (!seen) seen = atomicCAS(tags + slot, 0ull, wanted);
+      if (!seen) break;
+      if ((seen & slots.tag_bits) == wanted) return int(slot);
+      if (++probed == REGION) __trap();
+    }
     u32* filter = reinterpret_cast<u32*>(tags + home + slots.filter_half(wanted)) + 1;
-    if (!seen && slot > home + 1) atomicOr(filter, u32(slots.filter_bit(wanted) >> 32));
-    u64* payload = payloads + slot % REGION;
-    if constexpr (REDUCE == LAST) atomicMax(payload, record.payload);
-    else atomicAdd(reinterpret_cast<V*>(payload), bit_cast<V>(Bits<V>(record.payload)));
+    if (slot / 2 != home / 2) atomicOr(filter, u32(slots.filter_bit(wanted) >> 32));
+    if constexpr (REDUCE == LAST) payloads[slot] = record.payload;
+    else payloads[slot] = bit_cast<Bits<V>>(V(0) + bit_cast<V>(Bits<V>(record.payload)));  // A sum is never -0.0.
+    ++added;
+    return int(NONE);
   };
 
   for (i64 region = blockIdx.x; region < regions.count; region += gridDim.x) {
     Slot* own = slots.at + region * REGION + threadIdx.x;
     const Slot* records = regions.records + region * regions.room;
     u32 length = min(i64(regions.cursors[region]), regions.room);
-    Slot old[EACH], ahead[AHEAD] = {};
-#pragma unroll
-    for (int k = 0; k < EACH; ++k) old[k] = touched ? own[k * BUILDERS] : Slot{0, 0};
+    Slot ahead[AHEAD] = {};
     auto load_from = [&](u32 start) {
 #pragma unroll
       for (int k = 0; k < AHEAD; ++k)
@@ -181,13 +188,25 @@ template <class T, Reduce REDUCE> __global__ void __launch_bounds__(BUILDERS) bu
     };
     load_from(0);
 #pragma unroll
-    for (int k = 0; k < EACH; ++k)
-      tags[k * BUILDERS + threadIdx.x] = old[k].tag, payloads[k * BUILDERS + threadIdx.x] = old[k].payload;
+    for (int k = 0; k < EACH; ++k) {
+      Slot old = touched ? own[k * BUILDERS] : Slot{0, 0};
+      tags[k * BUILDERS + threadIdx.x] = old.tag, payloads[k * BUILDERS + threadIdx.x] = old.payload;
+    }
     __syncthreads();
     for (u32 start = 0; start < length; load_from(start += AHEAD * BUILDERS)) {
+      int found[AHEAD];
 #pragma unroll
-      for (int k = 0; k < AHEAD; ++k)
-        if (u32 j = start + k * BUILDERS + threadIdx.x; j - lane_index() < length) insert(ahead[k], j < length);
+      for (int k = 0; k < AHEAD; ++k) {
+        found[k] = start + k * BUILDERS + threadIdx.x < length ? claim(ahead[k]) : NONE;
+        __syncwarp();
+      }
+      __syncthreads();
+#pragma unroll
+      for (int k = 0; k < AHEAD; ++k) {
+        if (found[k] == NONE) continue;
+        if constexpr (REDUCE == LAST) atomicMax(payloads + found[k], ahead[k].payload);
+        else atomicAdd(reinterpret_cast<V*>(payloads + found[k]), bit_cast<V>(Bits<V>(ahead[k].payload)));
+      }
     }
     __syncthreads();
 #pragma unroll

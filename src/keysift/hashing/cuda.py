@@ -142,10 +142,10 @@ def _suits_bulk(gpu: Gpu, geometry: Geometry, n: int) -> bool:
 
 def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, index_bits: int) -> Plan:
     items, regions, fields = 8 if gpu.max_shared >= 96 << 10 else 4, geometry.regions, _table_fields(geometry)
-    shift = 0 if regions <= _MOST_BINS else ((regions - 1).bit_length() + 1) // 2
+    shift = ((regions - 1).bit_length() + 1) // 2
     groups = ceil_div(regions, 1 << shift)
-    group_room, region_room = _room_for(n * 2**shift / regions) if shift else 0, _room_for(n / regions)
-    tile = items * _THREADS
+    group_room, region_room = _room_for(n * 2**shift / regions), _room_for(n / regions)
+    tile, cached = items * _THREADS, int(geometry.slots * SLOT_BYTES <= gpu.l2_bytes)
 
     def looping(name: str, blocks: int, threads: int, shared: int = 0) -> Launch:
         (kernel,) = gpu.load("hashing/bulk.cuh", name)
@@ -157,9 +157,7 @@ def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, index_bits:
         return looping(name, tiles, _THREADS, tile * SLOT_BYTES)
 
     begin = _cooperative(gpu, "bulk.cuh", f"begin_bulk<{arguments}>", n)
-    passes = [spread(groups, "false", ceil_div(n, tile))]
-    if shift:
-        passes.append(spread(1 << shift, "true", groups * ceil_div(group_room, tile)))
+    passes = spread(groups, "false", ceil_div(n, tile)), spread(1 << shift, "true", groups * ceil_div(group_room, tile))
     build = looping(f"build<{arguments}>", regions, _BUILDERS)
 
     layout = Layout()
@@ -172,8 +170,8 @@ def _plan_bulk(gpu: Gpu, geometry: Geometry, n: int, arguments: str, index_bits:
     def launch(stream: int, at: int, table: int, keys: int, mask: int, values: int, won: int, bits: int) -> None:
         batch, source = (*fields(table), keys, mask, n), (values, index_bits, bits)
         region_bins = at + by_region, at + cursors + 4 * groups, regions, region_room
-        group_bins = (at + by_group, at + cursors, groups, group_room) if shift else region_bins
-        begin(stream, *batch, *scratch(at), *source, at + job, at + cursors, groups + regions)
+        group_bins = at + by_group, at + cursors, groups, group_room
+        begin(stream, *batch, *scratch(at), *source, at + job, at + cursors, groups + regions, cached)
         for run in passes:
             run(stream, *batch, *source, at + job, *group_bins, *region_bins, shift)
         build(stream, *fields(table), at + job, *region_bins)
@@ -252,12 +250,22 @@ def plan_rebuild(gpu: Gpu, options: Any, table: Spec) -> Plan:
 
 
 def plan_list_keys(gpu: Gpu, options: Any, table: Spec) -> Plan:
-    geometry = as_geometry(options[0])
-    (kernel,) = gpu.load("hashing/upkeep.cuh", f"list_keys<{_table_type(geometry.schema)}>")
-    run, fields = kernel.configure(ceil_div(geometry.slots + SPARE_SLOTS, 256), 256), _table_fields(geometry)
+    geometry, count = as_geometry(options[0]), options[1]
+    schema, fields = geometry.schema, _table_fields(geometry)
+    key_bytes = schema.key_width * schema.key.size
+    rank = UNSIGNED[4 if key_bytes <= 4 else 8]
+    types = f"<{_table_type(schema)}, {schema.key.cuda}, {rank.cuda}>"
+    listing, unranking = gpu.load("hashing/upkeep.cuh", f"list_ranks{types}", f"unrank{types}")
+    list_ranks = listing.configure(ceil_div(geometry.slots + SPARE_SLOTS, 256), 256)
+    sort, unrank = plan_sort(gpu, 1, count, rank.size, 0), unranking.configure(ceil_div(count, 256), 256)
+    layout, in_place = Layout(), key_bytes == rank.size
+    listed, sorting, apart = layout.add(8), layout.add(sort.workspace), layout.add(0 if in_place else count * rank.size)
 
     def launch(stream: int, workspace: int, table: int, keys: int) -> None:
-        gpu.fill(stream, workspace, 0, 8)
-        run(stream, *fields(table), workspace, keys)
+        ranks = keys if in_place else workspace + apart
+        gpu.fill(stream, workspace + listed, 0, 8)
+        list_ranks(stream, *fields(table), workspace + listed, ranks)
+        sort.launch(stream, workspace + sorting, ranks, 0, ranks, 0)
+        unrank(stream, ranks, count, keys)
 
-    return Plan(launch, 8)
+    return Plan(launch, layout.nbytes)

@@ -42,25 +42,45 @@ template <Reduce REDUCE> __device__ __forceinline__ u32 mark_for(const Call& cal
   return call.clock + 1 + u32(REDUCE == LAST ? i + 1 : n - i);
 }
 
-// LAST, where a value and its mark are one word: a single pass, from the end so that losers seldom need an atomic.
+// Says whether an earlier thread of the block is live and has the same tag; it may miss one, but seldom for a frequent
+// tag. The whole block calls, once.
+__device__ __forceinline__ bool is_overtaken(u64 tag, bool live) {
+  __shared__ u64 tags[THREADS];
+  __shared__ u32 earliest[2 * THREADS];
+  tags[threadIdx.x] = tag, earliest[threadIdx.x] = earliest[THREADS + threadIdx.x] = THREADS;
+  __syncthreads();
+  u32* rival = earliest + (tag >> 20) % (2 * THREADS);
+  if (live) atomicMin(rival, threadIdx.x);
+  __syncthreads();
+  return *rival < threadIdx.x && tags[*rival] == tag;
+}
+
+// LAST, where a value and its mark are one word: a single pass, from the end so that losers seldom need an atomic. It
+// needs no scouts: in the first round, a block sends just one thread for each frequent key.
 template <class T>
 __device__ __forceinline__ void overwrite(const T& table, const Call& call, const typename T::Batch& batch,
                                           const Source<typename T::Value>& values, u8* won, const Scratch& scratch) {
   i64 n = batch.size;
+  i64 first = n - 1 - thread_in_grid();
+  bool starts = first >= 0 && batch.has(first);
+  i64 skipped = is_overtaken(starts ? T::tag_of(batch[first], call.seed) : 0, starts) ? first : NONE;
   u32 added = 0;
-  after_scouts(call, n, [&](i64 turn, bool live) {
+  for_each(n, [&](i64 turn) {
     i64 i = n - 1 - turn;
-    if (!live || !batch.has(i)) return;
+    if (i == skipped || !batch.has(i)) return;
     u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
     Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine);
-    if (claimed.payload < mine) atomicMax(&table.slots.at[claimed.slot].payload, mine);
+    if (claimed.payload < mine) post_max(&table.slots.at[claimed.slot].payload, mine);
     added += claimed.fresh;
     if (won) scratch.where[i] = claimed.slot;
   });
   add_up(&table.header->count, added);
   if (!won) return;
   call.sync();
-  for_each(n, [&](i64 i) { won[i] = batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n); });
+  for_each(n, [&](i64 turn) {
+    i64 i = n - 1 - turn;
+    won[i] = i != skipped && batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n);
+  });
 }
 
 // Smaller is better.

@@ -28,13 +28,13 @@ __device__ __forceinline__ void claim_rows(const T& table, const Call& call, con
       u64 rival = claimed.payload < mine ? atomicMax(&table.slots.at[claimed.slot].payload, mine) : claimed.payload;
       i64 row = row_of_payload(rival);
       leads = rival <= mine;
-      if (rival && rival < mine) atomicXor(scratch.firsts + (row - call.count) / WARP, 1u << (row - call.count) % WARP);
+      if (rival && rival < mine) post_xor(scratch.firsts + (row - call.count) / WARP, 1u << (row - call.count) % WARP);
       scratch.where[i] = row < call.count ? row : pending(claimed.slot);
     } else if (live) {
       scratch.where[i] = NONE;
     }
     u32 word = __ballot_sync(ALL_LANES, leads);
-    if (word && lane_index() == 0) atomicXor(scratch.firsts + i / WARP, word);
+    if (word && lane_index() == 0) post_xor(scratch.firsts + i / WARP, word);
     led += leads;
   });
   add_up(&scratch.tallies->added, led);

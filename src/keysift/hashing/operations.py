@@ -87,4 +87,4 @@ FORESEE = _operation("foresee", _foresee_results)
 """The count plus the batch's length, if that is within the capacity; else `~estimate` of the count after the write."""
 REBUILD = _operation("rebuild", _rebuild_results)
 LIST = _operation("list_keys", _list_results)
-"""Of a table without rows. In any order; but ascending, if they are scalars in host memory."""
+"""Of keys that are not wide. Ascending, unless they have a shape and are in host memory."""

@@ -7,11 +7,14 @@
 
 constexpr int THREADS = 512;
 constexpr int MOST_BLOCKS = 2 * THREADS;
-#if __CUDA_ARCH__ >= 800
-constexpr int BLOCKS_AT_ONCE = 3;
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int RESIDENT_THREADS = 2048;
+#elif __CUDA_ARCH__ > 800
+constexpr int RESIDENT_THREADS = 1536;
 #else
-constexpr int BLOCKS_AT_ONCE = 2;
+constexpr int RESIDENT_THREADS = 1024;
 #endif
+constexpr int BLOCKS_AT_ONCE = RESIDENT_THREADS > 1024 ? 3 : 2;
 
 struct Tallies {
   u64 old_count, missing, added, repeated, erased, holes, filled;
@@ -72,7 +75,7 @@ __device__ __forceinline__ void add_up(u64* total, u32 number) {
 }
 
 template <class Word> __device__ __forceinline__ void raise_to(Word* word, Word value) {
-  if (__ldca(word) < value) atomicMax(word, value);
+  if (__ldca(word) < value) post_max(word, value);
 }
 
 // Once this returns, the header may be written. Marks start over when the clock would wrap, every 2^32 keys.

@@ -4,7 +4,7 @@
 // free slot lies between a tag and its home, and a probe ends at the first free slot. If a tag stands outside its home
 // bucket, its bit in that bucket's filter is set.
 #pragma once
-#include "runtime/base.cuh"
+#include "hashing/posts.cuh"
 
 constexpr i64 NONE = -1;
 constexpr int REGION = 1024;
@@ -112,18 +112,15 @@ struct Slots {
   template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key) const {
     i64 start = home(tag), slot = start;
     u64 wanted = stored(tag);
+#pragma unroll 1
     for (int probed = 0; probed < REGION; ++probed, slot = step(slot, 1)) {
       Slot seen = load_slot(at + slot);
-      // A loop of its own, so that the lanes of a warp meet again before the atomic.
-      while (seen.tag && (seen.tag & tag_bits) != wanted && ++probed < REGION) {
-        slot = step(slot, 1);
-        seen = load_slot(at + slot);
-      }
       bool fresh = false;
       if (!seen.tag) {
         seen = take_slot(at + slot, {wanted, payload});
         fresh = !seen.tag;
-        if (fresh && probed > 1 && filter_bit(tag)) atomicOr(&at[start + filter_half(tag)].tag, filter_bit(tag));
+        if (fresh && probed > 1 && filter_bit(tag))
+          post_or(reinterpret_cast<u32*>(&at[start + filter_half(tag)].tag) + 1, u32(filter_bit(tag) >> 32));
       }
       if ((fresh || (seen.tag & tag_bits) == wanted) && is_key(slot, seen.payload)) return {slot, seen.payload, fresh};
     }

@@ -60,7 +60,7 @@ template <class V> struct Adder {
       do old = seen, seen = atomicCAS(cell, old, bit_cast<Value>(bit_cast<V>(old) + addend));
       while (seen != old);
     } else {
-      atomicAdd(reinterpret_cast<V*>(cell), addend);
+      post_add(reinterpret_cast<V*>(cell), addend);
     }
   }
 };

@@ -103,9 +103,10 @@ __global__ void __launch_bounds__(256)
   }
 }
 
-// The keys of a table without rows, in any order. `listed` starts as zero.
-template <class T>
-__global__ void __launch_bounds__(256) list_keys(T table, u64* listed, typename T::Key* keys) {
+// Lists keys that are their own tags, in any order, as ranks: integers that sort as the keys of element type K do.
+// `listed` starts as zero.
+template <class T, class K, class Rank>
+__global__ void __launch_bounds__(256) list_ranks(T table, u64* listed, Rank* ranks) {
   i64 slot = thread_in_grid();
   Slot entry = slot < table.slots.size + SPARE_SLOTS ? table.slots.at[slot] : Slot{0, 0};
   u32 taken = __ballot_sync(ALL_LANES, entry.tag != 0);
@@ -115,5 +116,18 @@ __global__ void __launch_bounds__(256) list_keys(T table, u64* listed, typename 
   i64 spare = slot - table.slots.size;
   u64 tag = spare >= 0 ? u64(spare / 2) << 60 : table.slots.whole_tag(slot / REGION, entry.tag);
   u64 word = unmix(tag) ^ table.header->seed;
-  for (int k = 0; k < T::KEYS; ++k) keys[to * T::KEYS + k] = word >> 8 * sizeof(*keys) * k;
+  Rank rank = 0;
+  for (int k = 0; k < T::KEYS; ++k)
+    rank |= Rank(ordered<K>(word >> 8 * sizeof(K) * k)) << 8 * sizeof(K) * (T::KEYS - 1 - k);
+  ranks[to] = rank;
+}
+
+// `keys` may be `ranks`, if they are as wide.
+template <class T, class K, class Rank>
+__global__ void __launch_bounds__(256) unrank(const Rank* ranks, i64 count, Bits<K>* keys) {
+  i64 i = thread_in_grid();
+  if (i >= count) return;
+  Rank rank = ranks[i];
+  for (int k = 0; k < T::KEYS; ++k)
+    keys[i * T::KEYS + k] = canonical<K>(from_ordered<K>(rank >> 8 * sizeof(K) * (T::KEYS - 1 - k)));
 }

@@ -11,14 +11,16 @@ _MAX_GRID_ROWS = 65535
 
 def plan_sort(gpu: Gpu, rows: int, length: int, key_bytes: int, payload_bytes: int) -> Plan:
     """A stable, ascending sort of each of `rows` rows of `length` unsigned keys and payloads, of 4 or 8 bytes each.
+    Payloads of 0 bytes are none.
 
     The plan's launch is `launch(stream, workspace, keys, payloads, sorted_keys, sorted_payloads, lengths=0)`.
     The outputs may be the inputs. With `payloads=0`, a key's payload is its position in its row. `lengths` is the
     address of one int64 per row: only that many pairs at the row's start are sorted, and the rest is not touched.
     """
-    pair_bytes = 2 * max(key_bytes, payload_bytes)
-    items = 11 if pair_bytes == 8 else 7
-    arguments = f"<u{8 * key_bytes}, u{8 * payload_bytes}, {items}>"
+    pair_bytes = 2 * max(key_bytes, payload_bytes) if payload_bytes else key_bytes
+    items = 11 if pair_bytes <= 8 else 7
+    payload = f"u{8 * payload_bytes}" if payload_bytes else "NoPayload"
+    arguments = f"<u{8 * key_bytes}, {payload}, {items}>"
     sort_tiles, merge_runs = gpu.load("sorting/sort.cuh", f"sort_tiles{arguments}", f"merge_runs{arguments}")
 
     tiles = ceil_div(length, _THREADS * items)

@@ -9,10 +9,16 @@
 
 constexpr int SORT_THREADS = 256;
 
+struct NoPayload {};
+
 template <class Key, class Payload>
 struct alignas(2 * (sizeof(Key) > sizeof(Payload) ? sizeof(Key) : sizeof(Payload))) SortPair {
   Key key;
   Payload payload;
+};
+
+template <class Key> struct SortPair<Key, NoPayload> {
+  Key key;
 };
 
 struct ByKey {
@@ -22,12 +28,23 @@ struct ByKey {
 template <class Key, class Payload> struct SortColumns {
   Key* keys;
   Payload* payloads;
+  static constexpr bool HAS_PAYLOADS = !is_same<Payload, NoPayload>;
+
+  __device__ SortPair<Key, Payload> load(i64 at) const {
+    if constexpr (HAS_PAYLOADS) return {keys[at], payloads[at]};
+    else return {keys[at]};
+  }
+
+  __device__ SortPair<Key, Payload> load_or_number(i64 at, i64 position) const {
+    if constexpr (HAS_PAYLOADS) return {keys[at], payloads ? payloads[at] : Payload(position)};
+    else return {keys[at]};
+  }
 
   __device__ void store(i64 first, const SortPair<Key, Payload>* pairs, int count) const {
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const SortPair<Key, Payload> pair = pairs[i];
       keys[first + i] = pair.key;
-      payloads[first + i] = pair.payload;
+      if constexpr (HAS_PAYLOADS) payloads[first + i] = pair.payload;
     }
   }
 };
@@ -68,8 +85,7 @@ sort_tiles(SortColumns<Key, Payload> input, SortColumns<Key, Payload> output, So
 #pragma unroll
     for (int step = 0; step < ITEMS; ++step) {
       const int i = step * blockDim.x + threadIdx.x;
-      const i64 at = row_start + first + i;
-      if (i < count) pairs[i] = {input.keys[at], input.payloads ? input.payloads[at] : Payload(first + i)};
+      if (i < count) pairs[i] = input.load_or_number(row_start + first + i, first + i);
     }
     block_sort<ITEMS>(pairs, count, ByKey{});
     (passes_left(TILE, live) % 2 ? spare : output).store(row_start + first, pairs, count);
@@ -106,7 +122,7 @@ merge_runs(SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare, So
     for (int step = 0; step < ITEMS; ++step) {
       const int i = step * SORT_THREADS + threadIdx.x;
       const i64 at = i + (i < a_count ? a_first : b_first - a_count);
-      if (i < count) pairs[i] = {source.keys[at], source.payloads[at]};
+      if (i < count) pairs[i] = source.load(at);
     }
     block_merge<ITEMS>(pairs, a_count, count, ByKey{});
     (to_output ? output : spare).store(row_start + first, pairs, count);

@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
 
     >>> m = ks.load("counts.safetensors", device="cuda")  # doctest: +SKIP
     """
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError, __version__, safe_open
 
     source, device = as_path(path), "cpu" if device is None else device
     if source.is_dir():
@@ -62,8 +62,10 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
 
         return folders.load_whole(source, device)
     source.open("rb").close()  # Raises the usual errors for a missing or unreadable file.
+    # A mapped file would stay in memory beside its copy.
+    unmapped: dict[str, Any] = {"backend": "pread"} if [*map(int, __version__.split(".")[:2])] >= [0, 8] else {}
     try:
-        with safe_open(source, "numpy") as file:
+        with safe_open(source, "numpy", **unmapped) as file:
             metadata = file.metadata() or {}
             snapshot.parse_header(metadata.get("keysift"), str(source))
             with snapshot.reading(str(source)):

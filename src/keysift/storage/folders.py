@@ -45,7 +45,7 @@ def write_pieces(folder: Path, label: str, table: Any) -> list[tuple[str, int]]:
         name = f"piece-{label}-{number}.safetensors"
         part = {key: array[start : start + length] for key, array in contents.items()}
         files.write(snapshot.Snapshot(header, part), folder / name)
-        pieces.append((name, len(part["keys"])))
+        pieces.append((name, min(length, count - start)))
     return pieces
 
 

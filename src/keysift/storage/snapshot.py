@@ -94,9 +94,13 @@ def reading(source: str) -> Iterator[None]:
 
 
 def to_tensors(snapshot: Snapshot) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The tensors and metadata of a safetensors file. A dtype that NumPy lacks is stored as a last axis of bytes."""
+    """The tensors and metadata of a safetensors file. A dtype that NumPy lacks is stored as a last axis of bytes.
+
+    It empties the snapshot as it goes, so that a GPU's copy of each array is gone before the next one is fetched.
+    """
     tensors, as_bytes = {}, {}
-    for name, array in snapshot.contents.items():
+    for name in list(snapshot.contents):
+        array = snapshot.contents.pop(name)
         place = place_of(array, name)
         dtype = place.dtype(array)
         if dtype.kind == "o" or dtype is dtypes.BFLOAT16:
