@@ -17,12 +17,20 @@ QUEUE_STEPS = 200
 HASH_STEPS = 50
 
 
-def jit_time(function, inputs, expected=None):
+def jit_times(functions, inputs, expected):
+    """All but the limit must give what is expected. The host's speed drifts, so the contestants take short turns."""
     jax = load_jax()
-    compiled = jax.jit(function)
-    for result, wanted in zip(jax.tree.leaves(compiled(*inputs)), expected, strict=True) if expected else ():
-        assert np.array_equal(result, wanted.cpu())
-    return wall_time(lambda: jax.block_until_ready(compiled(*inputs)), budget=0.1)
+    compiled = {name: jax.jit(function) for name, function in functions.items() if function}
+    for name in compiled.keys() - {LIMIT}:
+        for result, wanted in zip(jax.tree.leaves(compiled[name](*inputs)), expected, strict=True):
+            assert np.array_equal(result, wanted.cpu())
+
+    def turn(function):
+        return wall_time(lambda: jax.block_until_ready(function(*inputs)), budget=0.01)
+
+    turns = [{name: turn(function) for name, function in compiled.items()} for _ in range(15)]
+    times = {name: statistics.median(turn[name] for turn in turns) for name in compiled}
+    return Result({name: times.get(name) for name in functions}, "wall")
 
 
 def peer_merge():
@@ -38,9 +46,11 @@ def concatenate(a, b):
 def merge(n):
     keys = torch.rand(2, n, device="cuda").sort().values
     inputs, expected = [to_jax(half) for half in keys], keys.flatten().sort(stable=True)
-    theirs = peer_merge() and jit_time(peer_merge(), inputs, expected)
-    limit = jit_time(lambda a, b: (concatenate(a, b), load_jax().numpy.arange(2 * n)), inputs)
-    return Result({OURS: jit_time(ks.merge, inputs, expected), "xtructure": theirs, LIMIT: limit}, "wall")
+
+    def limit(a, b):
+        return concatenate(a, b), load_jax().numpy.arange(2 * n)
+
+    return jit_times({OURS: ks.merge, "xtructure": peer_merge(), LIMIT: limit}, inputs, expected)
 
 
 def merge_by_key(n):
@@ -56,9 +66,11 @@ def merge_by_key(n):
         merged, index = peer_merge()(a, b)
         return merged, [leaf[index] for leaf in concatenate(a_values, b_values)]
 
-    theirs = peer_merge() and jit_time(merge_and_gather, inputs, expected)
-    limit = jit_time(lambda a, a_values, b, b_values: concatenate((a, a_values), (b, b_values)), inputs)
-    return Result({OURS: jit_time(ks.merge_by_key, inputs, expected), "xtructure": theirs, LIMIT: limit}, "wall")
+    def limit(a, a_values, b, b_values):
+        return concatenate((a, a_values), (b, b_values))
+
+    functions = {OURS: ks.merge_by_key, "xtructure": peer_merge() and merge_and_gather, LIMIT: limit}
+    return jit_times(functions, inputs, expected)
 
 
 def loop_time(step, container, loops, check):
