@@ -14,7 +14,8 @@ TOPK = "import keysift as ks; print(ks.topk([3.0, 9.0, 4.0], 2).indices.tolist()
 
 def test_import_loads_no_heavy_library():
     heavy = "{'torch', 'jax', 'numba', 'cuda', 'safetensors'}"
-    assert processes.run(f"import sys, keysift; print({heavy} & set(sys.modules))") == "set()"
+    code = f"import sys; before = set(sys.modules); import keysift; print({heavy} & (set(sys.modules) - before))"
+    assert processes.run(code) == "set()"  # cuda-bindings 12 imports `cuda` as Python starts.
 
 
 def test_eight_processes_fill_one_cache_and_damage_costs_a_recompile(tmp_path):
