@@ -219,6 +219,8 @@ BAD_CALLS = [
     (lambda q: q.push([1], {"a": [0]}), ValueError, "values must be an array"),
     (lambda q: q.push([1], np.zeros(1, np.int64)), TypeError, "values is int64"),
     (lambda q: q.push([1], [2**40]), ValueError, "values holds"),
+    (lambda q: q.push([[]], []), ValueError, "keys must have one axis"),
+    (lambda q: q.push([], [[], []]), ValueError, "values must have shape"),
     (lambda q: q.push([1], [0], mask=np.array([1])), TypeError, "mask must be bool"),
     (lambda q: q.push([1], [0], mask=[True, True]), ValueError, "mask must have the batch's shape"),
     (lambda q: q.pop(-1), ValueError, "n must be 0 or more"),

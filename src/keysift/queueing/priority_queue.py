@@ -75,7 +75,7 @@ class PriorityQueue(Container):
         ([1, 3], True)
         """
         self._refuse_capture()
-        if is_empty_list(keys) and all(map(is_empty_list, trees.flatten((values, mask))[0])):
+        if is_empty_list(keys) and not any(map(_may_hold_entries, (keys, *trees.flatten((values, mask))[0]))):
             return
         store = self._store or self._first_store(keys, values)
         batch = store.batch(keys, values, mask)
@@ -274,6 +274,10 @@ def _refuse_allocation(place: Place, message: str) -> None:
     """A graph that made the state would make it anew in each replay."""
     if place.is_capturing():
         raise RuntimeError(message)
+
+
+def _may_hold_entries(value: Any) -> bool:
+    return not is_empty_list(value) or len(value) > 0
 
 
 def _count(batch: Batch) -> int:
