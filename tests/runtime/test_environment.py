@@ -1,5 +1,6 @@
 """The kernel cache, the thread pool and imports, in fresh processes."""
 
+import importlib.metadata
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -128,3 +129,19 @@ def test_a_bad_thread_count_is_named(monkeypatch, value):
     monkeypatch.setenv("KEYSIFT_NUM_THREADS", value)
     with pytest.raises(ValueError, match="KEYSIFT_NUM_THREADS"):
         pool.threads.__wrapped__()
+
+
+def test_nvrtc_is_no_newer_than_the_driver():
+    code = """
+        from keysift.runtime import nvrtc
+        nvrtc._driver_major = lambda: 12
+        try:
+            print(nvrtc.version()[0])
+        except RuntimeError as error:
+            print(error)
+        """
+    printed = processes.run(code)
+    if any(importlib.metadata.distributions(name="nvidia-cuda-nvrtc-cu12")) or nvrtc.version()[0] == 12:
+        assert printed == "12"
+    else:
+        assert "a driver for CUDA 12 cannot run" in printed and "nvidia-cuda-nvrtc-cu12" in printed

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from keysift.arrays.place import Array
 from keysift.runtime.driver import get_gpu
 from keysift.runtime.dtypes import to_signed
 from keysift.runtime.operation import Operation
+from keysift.runtime.streams import Partition, Streams
 
 _MAX_PREPARED = 4096
 
@@ -20,6 +23,7 @@ _MAX_PREPARED = 4096
 _bindings: Any = torch._C
 _current_device = _bindings._cuda_getDevice
 _current_stream = _bindings._cuda_getCurrentRawStream
+_is_capturing = _bindings._cuda_isCurrentStreamCapturing
 _allocate = _bindings._dynamo.guards._empty_strided_cuda
 
 
@@ -28,6 +32,32 @@ class _Prepared(NamedTuple):
     outputs: list[tuple[Any, ...] | None]
     """The arguments of `_allocate` for each."""
     workspace: tuple[Any, ...] | None
+    needs_all: bool
+    """Whether a stream that has only part of the GPU needs a plan of its own."""
+
+
+class _Turn(NamedTuple):
+    """Says which streams used a container last."""
+
+    settled: int | None
+    """The raw stream on which the next call has nothing to wait for."""
+    eager: Any
+    """The stream of the last call outside a capture."""
+    latest: Any
+
+
+_drawing = threading.RLock()
+
+
+@functools.lru_cache(maxsize=64)
+def _advances(generator: Any) -> Iterator[tuple[None, int]]:
+    """Each step adds 4 to the generator's offset, and gives the new one.
+
+    PyTorch has no atomic step. This one runs no bytecode, so no thread gets the GIL between the read and the write,
+    which would take back what that thread had drawn.
+    """
+    offsets = iter(generator.get_offset, None)
+    return zip(map(generator.set_offset, map((4).__add__, offsets)), offsets, strict=False)
 
 
 def _allocation(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
@@ -43,6 +73,7 @@ class TorchCudaPlace(TorchPlace):
         torch.cuda.init()
         self._index = device.index
         self._gpu = get_gpu(device.index)
+        self._streams = Streams(self._gpu)
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
 
     def run(
@@ -60,7 +91,11 @@ class TorchCudaPlace(TorchPlace):
             else:
                 key += tensor.dtype, tensor.shape
                 addresses.append(tensor.data_ptr())
-        launch, allocations, scratch = self._prepared.get(tuple(key)) or self._prepare(key, inputs)
+        stream = _current_stream(self._index)
+        launch, allocations, scratch, needs_all = self._prepared.get(tuple(key)) or self._prepare(key, inputs, None)
+        if needs_all and (limit := self._streams.limit_of(stream)):
+            key.append(limit)
+            launch, allocations, scratch, _ = self._prepared.get(tuple(key)) or self._prepare(key, inputs, limit)
         outputs = []
         for allocation in allocations:
             output = allocation and _allocate(*allocation)
@@ -68,24 +103,25 @@ class TorchCudaPlace(TorchPlace):
             addresses.append(output.data_ptr() if allocation else 0)  # type: ignore[union-attr]
         # PyTorch reuses freed memory in stream order, so the workspace may be dropped while kernels are queued.
         workspace = scratch and _allocate(*scratch)
-        launch(_current_stream(self._index), workspace.data_ptr() if scratch else 0, *addresses, *scalars)  # type: ignore[union-attr]
+        launch(stream, workspace.data_ptr() if scratch else 0, *addresses, *scalars)  # type: ignore[union-attr]
         return outputs
 
-    def _prepare(self, key: list[Any], inputs: Sequence[Array | None]) -> _Prepared:
+    def _prepare(self, key: list[Any], inputs: Sequence[Array | None], limit: int | None) -> _Prepared:
         operation, options = key[:2]
         specs = [None if tensor is None else self.spec(tensor) for tensor in inputs]
         outputs = [
             spec and _allocation(spec.shape, self.native(spec.dtype)) for spec in operation.results(options, *specs)
         ]
-        plan = operation.plan(self._gpu, options, *specs)
+        gpu = Partition(self._gpu, limit)
+        plan = operation.plan(gpu, options, *specs)
         workspace = _allocation((plan.workspace,), torch.uint8) if plan.workspace else None
         if len(self._prepared) >= _MAX_PREPARED:
             self._prepared.clear()
-        prepared = self._prepared[tuple(key)] = _Prepared(plan.launch, outputs, workspace)
+        prepared = self._prepared[tuple(key)] = _Prepared(plan.launch, outputs, workspace, gpu.needs_all)
         return prepared
 
     def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_current_stream_capturing())
+        return bool(_is_capturing())
 
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
         if generator is None:
@@ -95,22 +131,27 @@ class TorchCudaPlace(TorchPlace):
         else:
             source = None
         # A generator's offset cannot be read during capture.
-        if source is None or self.is_capturing():
+        if source is None or _is_capturing():
             return self._seed_tensor(generator), 0
-        offset = source.get_offset()
-        source.set_offset(offset + 4)
+        with _drawing:
+            offset = next(_advances(source))[1] - 4
         # The constant keeps these draws apart from PyTorch's own, and from those of an explicit equal seed.
         return to_signed(source.initial_seed() ^ 0x9E3779B97F4A7C15), offset
 
     def follow(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:
         if previous is not None and previous[0] == _current_stream(self._index):
             return previous
-        # A capture may not wait for work outside it; whoever replays the graph orders it.
-        if self.is_capturing():
-            return previous
+        _, eager, latest = previous or (None, None, None)
         stream = torch.cuda.current_stream(self._index)
-        if previous is not None:
-            stream.wait_stream(previous[1])
+        if _is_capturing():
+            # A capture may wait only for its own streams. Whoever replays the graph orders it after other work.
+            if latest is not None and latest.cuda_stream != stream.cuda_stream:
+                capture = self._streams.capture_of(latest.cuda_stream)
+                if capture is not None and capture == self._streams.capture_of(stream.cuda_stream):
+                    stream.wait_stream(latest)
+            return _Turn(None, eager, stream)
+        if eager is not None and eager.cuda_stream != stream.cuda_stream:
+            stream.wait_stream(eager)
             for tensor in state():
                 tensor.record_stream(stream)
-        return stream.cuda_stream, stream
+        return _Turn(stream.cuda_stream, stream, stream)

@@ -161,13 +161,14 @@ class DriverGpu(Gpu):
         if actual < OLDEST_ARCH:
             raise RuntimeError(f"keysift needs a GPU of compute capability 7.5 or later, got {actual / 10}")
         self.arch = OLDEST_ARCH if self.portable else max(arch for arch in nvrtc.architectures() if arch <= actual)
-        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.max_shared = 64 << 10 if self.portable else attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         # Where NVRTC does not know this GPU, the driver finishes the PTX of an older one.
         self._target = f"sm_{self.arch}" if self.arch == actual else f"compute_{self.arch}"
         self._context = _checked(cu.cuDevicePrimaryCtxRetain(device))
         self.context = int(self._context)
+        with self.current():  # Under MPS, the driver counts only what the current context may use.
+            self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._loaded: dict[tuple[str, ...], tuple[DriverKernel, ...]] = {}
 
     @contextlib.contextmanager

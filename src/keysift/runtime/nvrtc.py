@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import json
 import re
 from collections.abc import Sequence
@@ -30,8 +31,29 @@ class Binary(NamedTuple):
     """The kernels' mangled names, in the order asked for."""
 
 
+def _driver_major() -> int | None:
+    """Returns the newest major version of CUDA whose code the driver runs, or `None` without a driver."""
+    try:
+        from cuda.bindings import driver
+
+        status, number = driver.cuDriverGetVersion()
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return None if status else number // 1000
+
+
+def _prefer_nvrtc_12() -> None:
+    """Loads NVRTC 12's wheel. cuda-bindings takes an NVRTC that is loaded already, and else the newest."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError, OSError):
+        for file in importlib.metadata.files("nvidia-cuda-nvrtc-cu12") or ():
+            if file.name in ("libnvrtc.so.12", "nvrtc64_120_0.dll"):
+                ctypes.CDLL(str(file.locate()))
+
+
 @functools.cache
 def _library() -> Any:
+    if (supported := _driver_major()) == 12:
+        _prefer_nvrtc_12()
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -39,6 +61,11 @@ def _library() -> Any:
         path = load_nvidia_dynamic_lib("nvrtc").abs_path
     except (ImportError, RuntimeError, OSError) as error:
         raise RuntimeError(f"keysift needs cuda-bindings and NVRTC to run on a GPU. {_REMEDY}") from error
+    if supported and (major := nvrtc.nvrtcVersion()[1]) > supported:
+        raise RuntimeError(
+            f"this process has loaded NVRTC {major} ({path}), whose code a driver for CUDA {supported} cannot run. "
+            f"Update the driver, or uninstall that NVRTC and use one for CUDA {supported}. {_REMEDY}"
+        )
     # NVRTC opens its builtins by name, which fails in a wheel's folder unless they are loaded already.
     for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*") if path else ():
         with contextlib.suppress(OSError):
