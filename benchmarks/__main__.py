@@ -1,90 +1,102 @@
 """Runs the benchmarks, prints a line per case, and writes a results file."""
 
 import argparse
-import datetime
-import importlib
-import importlib.metadata
-import json
-import platform
+import collections
 import re
 import sys
-import traceback
 from pathlib import Path
 
-import torch
-
-import keysift
-from benchmarks.harness import LIMIT, OURS, Result
-from keysift.runtime import pool
-
-FAMILIES = ("hashing", "merging", "queueing", "selection", "sampling", "overheads", "jax", "distributed")
-PACKAGES = ("numpy", "numba", "torch", "jax", "pandas", "cuda-bindings", "torch-geometric", "xtructure")
+from benchmarks import FAMILIES, results, runner
+from benchmarks.results import LIMIT, OURS, machine
 
 
-def machine() -> dict[str, object]:
-    installed = {package.name.lower().replace("_", "-"): package for package in importlib.metadata.distributions()}
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return {
-        "date": datetime.date.today().isoformat(),
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "cpu": model[1] if model else platform.processor(),
-        "threads": pool.threads(),
-        "versions": {
-            "keysift": keysift.__version__,
-            "python": platform.python_version(),
-            "cuda": torch.version.cuda,
-            **{name: installed[name].version for name in PACKAGES if name in installed},
-        },
-    }
-
-
-def describe(result: Result) -> str:
-    ours = result.times.get(OURS)
-    parts = []
-    for name, time in result.times.items():
-        if time is None:
-            parts.append(f"{name} skipped")
-        elif name == OURS or not ours:
-            parts.append(f"{name} {time:,.1f} µs {result.clock}")
-        else:
-            ratio = f"{ours / time:.2f}× it" if name == LIMIT else f"{time / ours:.2f}×"
-            parts.append(f"{name} {time:,.1f} ({ratio})")
-    return " | ".join([*parts, *(f"{name}: {value}" for name, value in result.notes.items())])
-
-
-def main() -> int:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; default: all")
-    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases whose names match")
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="run that device's cases alone")
-    parser.add_argument("--output", type=Path, default=Path("benchmark-results.json"), help="default: %(default)s")
+    add = parser.add_argument
+    add("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; default: all")
+    add("--only", default="", type=re.compile, metavar="REGEX", help="run the cases whose names match")
+    add("--device", choices=("cpu", "cuda"), help="run that device's cases alone")
+    add("--no-peers", action="store_true", help="time keysift alone")
+    add("--check", action="store_true", help="check the outputs and fill the caches, without careful timing")
+    add("--jobs", type=int, default=1, metavar="N", help="with --check, share the cases among N processes")
+    add("--patience", type=float, default=120, metavar="SECONDS", help="for a case or a peer; default: %(default)s")
+    add("--output", type=Path, default=Path("benchmark-results.json"), help="default: %(default)s")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"no such family: {', '.join(sorted(unknown))}; choose from {', '.join(FAMILIES)}")
+    if options.jobs < 1 or (options.jobs > 1 and not options.check):
+        parser.error("--jobs must be 1, or more with --check: processes that share a machine spoil each other's times")
+    if not options.output.parent.is_dir():
+        parser.error(f"there is no folder {options.output.parent}")
+    return options
 
-    report = {**machine(), "unit": "microseconds", "cases": []}
-    print(f"{report['gpu'] or 'No GPU: its cases are skipped'}; {report['cpu']}, {report['threads']} threads")
-    devices = {options.device or "cpu", options.device or "cuda"} - (set() if report["gpu"] else {"cuda"})
-    failed = 0
-    for family in options.families or FAMILIES:
-        for case in importlib.import_module(f"benchmarks.{family}").cases():
-            if case.device not in devices or not re.search(options.only, case.name):
-                continue
-            torch.manual_seed(0)
-            try:
-                result = case.measure()
-            except Exception:
-                failed += 1
-                print(f"{family} [{case.device}] {case.name}: FAILED\n{traceback.format_exc()}", flush=True)
-                continue
-            print(f"{family} [{case.device}] {case.name}: {describe(result)}", flush=True)
-            times = {name: time and round(time, 2) for name, time in result.times.items()}
-            report["cases"].append({"family": family, "name": case.name, "device": case.device, **vars(result)})
-            report["cases"][-1]["times"] = times
-            options.output.write_text(json.dumps(report, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    print(f"{len(report['cases'])} cases" + (f" in {options.output}" if report["cases"] else "") + f"; {failed} failed")
-    return 1 if failed else 0
+
+def describe(record: dict) -> str:
+    ours = record["times"][OURS]
+    parts = [f"{OURS} {ours:,.1f} µs {record['clock']}"]
+    for name, time in record["times"].items():
+        if time and name != OURS:
+            ratio = f"{ours / time:.2f}× it" if name == LIMIT else f"{time / ours:.2f}×"
+            parts.append(f"{name} {time:,.1f} ({ratio})")
+    return " | ".join([*parts, *(f"{name}: {value}" for name, value in record["notes"].items())])
+
+
+class Log:
+    """Prints each record, keeps the results file up to date, and counts what went wrong."""
+
+    def __init__(self, heading: dict, tasks: list[runner.Task], options: argparse.Namespace) -> None:
+        self.heading, self.tasks, self.options, self.cases = heading, tasks, options, {}
+        self.absences, self.faults = collections.Counter(), collections.defaultdict(list)
+
+    def add(self, task: runner.Task, record: dict) -> None:
+        case = {"family": task.family, "name": task.name, "device": task.device, **record}
+        title = results.title(case)
+        if "error" in record:
+            self.fault(title, "the case", record["error"])
+        elif "skipped" in record:
+            self.absences[record["skipped"]] += 1
+        else:
+            print(f"{title}: {'checked' if self.options.check else describe(record)} ({record['seconds']} s)")
+            self.absences.update(set(record["absent"].values()))
+            for peer, error in record["failed"].items():
+                self.fault(title, peer, error)
+            case["times"] = {name: time and round(time, 2) for name, time in record["times"].items()}
+            case["absent"], case["failed"] = list(record["absent"]), list(record["failed"])
+            self.cases[self.tasks.index(task)] = case
+            results.write(self.options.output, {**self.heading, "cases": [self.cases[i] for i in sorted(self.cases)]})
+        sys.stdout.flush()
+
+    def fault(self, title: str, who: str, error: str) -> None:
+        last_line = error.strip().splitlines()[-1][:200]
+        print(f"{title}: FAILED: {who}\n{last_line if (who, last_line) in self.faults else error}")
+        self.faults[who, last_line].append(title)
+
+    def close(self) -> int:
+        for reason, count in self.absences.items():
+            print(f"absent from {count} cases: {reason}")
+        for (who, last_line), titles in self.faults.items():
+            print(f"FAILED: {who}, in {titles[0]} and {len(titles) - 1} more: {last_line}")
+        where = f" in {self.options.output}" if self.cases else ""
+        print(f"{len(self.cases)} cases{where}; {sum(map(len, self.faults.values()))} failures")
+        return 1 if self.faults else 0
+
+
+def main() -> int:
+    options = parse()
+    heading = {**machine(), "check only": options.check, "with peers": not options.no_peers}
+    print(results.hardware(heading), flush=True)
+    devices = {options.device or "cpu", options.device or "cuda"} - (set() if heading["gpu"] else {"cuda"})
+    tasks = [
+        runner.Task(family, case.name, case.device, case.one_thread)
+        for family in dict.fromkeys(options.families or FAMILIES)
+        for case in runner.cases_of(family)
+        if case.device in devices and options.only.search(case.name)
+    ]
+    if not tasks:
+        sys.exit("no case matches on this machine")
+    log = Log(heading, tasks, options)
+    runner.run_all(tasks, runner.Options(options.jobs, options.check, not options.no_peers, options.patience), log.add)
+    return log.close()
 
 
 if __name__ == "__main__":

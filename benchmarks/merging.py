@@ -1,6 +1,5 @@
 """Merges against cub::DeviceMerge, and against concatenating and sorting. The limit is a copy of the same bytes."""
 
-import ctypes
 import functools
 
 import numpy as np
@@ -8,7 +7,10 @@ import torch
 
 import keysift as ks
 from benchmarks import harness
+from benchmarks.drivers import Driver
 from benchmarks.harness import LIMIT, OURS, Case, Result
+
+CUB = Driver("cub_merge.cu", headers=("CCCL_INCLUDE", "cub/device/device_merge.cuh"))
 
 
 def sorted_keys(shape, dtype=torch.float32):
@@ -21,56 +23,46 @@ def cat_and_sort(a, b):
     return torch.cat([a, b], -1).sort(stable=True)
 
 
-def cub_merge(a, b, with_index):
-    """A call that merges with CUB into outputs and a workspace made beforehand; `None` without nvcc."""
-    if not (library := harness.driver("cub_driver.cu")):
-        return None
-    function = getattr(library, f"merge_{str(a.dtype).removeprefix('torch.')}")
-    function.restype, function.argtypes = ctypes.c_int64, [ctypes.c_void_p] * 11
-    n, m = len(a), len(b)
-    keys, positions = a.new_empty(n + m), torch.arange(n + m, dtype=torch.int32, device="cuda")
-    index = torch.empty_like(positions)
-
-    def run(workspace, nbytes):
-        inputs = a.data_ptr(), positions.data_ptr(), n, b.data_ptr(), positions[n:].data_ptr(), m
-        outputs = keys.data_ptr(), index.data_ptr() if with_index else None
-        needed = function(workspace, nbytes, *inputs, *outputs, harness.current_stream())
-        assert needed >= 0, "CUB reported an error"
-        return needed
-
-    workspace = a.new_empty(run(None, 0), dtype=torch.uint8)
-
-    def call():
-        run(workspace.data_ptr(), len(workspace))
-        return keys
-
-    return call
+def in_turn(merge, inputs):
+    return harness.gpu_time([functools.partial(merge, *pair) for pair in inputs])
 
 
-def against_cub(inputs, with_index):
-    a, b = inputs()
-    expected = cat_and_sort(a, b)
-    ours = functools.partial(ks.merge, a, b, return_index=with_index, index_dtype=torch.int32)
-    assert torch.equal(ours().keys if with_index else ours(), expected.values)
-    assert not with_index or torch.equal(ours().index.long(), expected.indices)
-    cub = cub_merge(a, b, with_index)
-    assert cub is None or torch.equal(cub(), expected.values)
-    nbytes = (len(a) + len(b)) * (2 * a.itemsize + 4 * with_index)
-    return Result(
-        {OURS: harness.gpu_time(ours), "CUB": cub and harness.gpu_time(cub), LIMIT: harness.copy_time(nbytes)}
-    )
+def past_l2(a, b):
+    return [(a, b), *((a.clone(), b.clone()) for _ in range(harness.copies_past_l2(a.nbytes + b.nbytes) - 1))]
+
+
+def cub_time(inputs, with_index, expected):
+    """CUB counts the positions with an iterator, and writes to outputs and a workspace that were made beforehand."""
+    keys, index = torch.empty_like(expected.values), torch.empty_like(expected.indices, dtype=torch.int32)
+    function = f"merge_{str(keys.dtype).removeprefix('torch.')}"
+
+    def merge(workspace, nbytes, a, b):
+        return CUB.call(function, workspace, nbytes, a, len(a), b, len(b), keys, index if with_index else 0)
+
+    workspace = keys.new_empty(merge(0, 0, *inputs[0]), dtype=torch.uint8)
+    time = in_turn(functools.partial(merge, workspace, len(workspace)), inputs)
+    assert torch.equal(keys, expected.values)
+    if with_index:  # CUB does not promise an order among equal keys.
+        assert torch.equal(torch.cat(inputs[0])[index.long()], keys) and index.sort().values.diff().eq(1).all()
+    return time
+
+
+def against_cub(make, with_index):
+    a, b = make()
+    inputs, expected = past_l2(a, b), cat_and_sort(a, b)
+    ours = functools.partial(ks.merge, return_index=with_index, index_dtype=torch.int32)
+    assert torch.equal(ours(a, b).keys if with_index else ours(a, b), expected.values)
+    assert not with_index or torch.equal(ours(a, b).index.long(), expected.indices)
+    result = Result({OURS: in_turn(ours, inputs)}).beside("CUB", cub_time, inputs, with_index, expected)
+    return result.beside(LIMIT, harness.copy_time, (len(a) + len(b)) * (2 * a.itemsize + 4 * with_index), len(inputs))
 
 
 def against_sort(shape):
     a, b = sorted_keys(shape), sorted_keys(shape)
     assert all(map(torch.equal, ks.merge(a, b), cat_and_sort(a, b)))
-    return Result(
-        {
-            OURS: harness.gpu_time(lambda: ks.merge(a, b)),
-            "torch cat + sort": harness.gpu_time(lambda: cat_and_sort(a, b)),
-            LIMIT: harness.copy_time(2 * a.numel() * (4 + 4 + 8)),
-        }
-    )
+    inputs = past_l2(a, b)
+    result = Result({OURS: in_turn(ks.merge, inputs)}).beside("torch cat + sort", in_turn, cat_and_sort, inputs)
+    return result.beside(LIMIT, harness.copy_time, 2 * a.numel() * (4 + 4 + 8))
 
 
 def by_key(n, leaves):
@@ -80,20 +72,31 @@ def by_key(n, leaves):
 
     (a, a_values), (b, b_values) = side(), side()
 
+    def gather(index):
+        return [harness.take_rows(torch.cat(pair), index) for pair in zip(a_values, b_values, strict=True)]
+
     def sort_and_gather():
         keys, index = cat_and_sort(a, b)
-        return keys, [torch.cat(pair)[index] for pair in zip(a_values, b_values, strict=True)]
+        return keys, gather(index)
+
+    def cub_and_gather_time():
+        merged, index = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.int32)
+        arguments = a, n, b, n, merged, index
+        workspace = keys.new_empty(CUB.call("merge_float32", 0, 0, *arguments), dtype=torch.uint8)
+
+        def call():
+            CUB.call("merge_float32", workspace, len(workspace), *arguments)
+            return gather(index)
+
+        assert all(map(torch.equal, call(), values)) and torch.equal(merged, keys)
+        return harness.gpu_time(call)
 
     ours = functools.partial(ks.merge_by_key, a, a_values, b, b_values)
     (keys, values), (expected_keys, expected_values) = ours(), sort_and_gather()
     assert torch.equal(keys, expected_keys) and all(map(torch.equal, values, expected_values))
-    return Result(
-        {
-            OURS: harness.gpu_time(ours),
-            "torch cat + sort + gather": harness.gpu_time(sort_and_gather),
-            LIMIT: harness.copy_time(2 * sum(array.nbytes for array in (keys, *values))),
-        }
-    )
+    result = Result({OURS: harness.gpu_time(ours)}).beside("CUB + torch gather", cub_and_gather_time)
+    result.beside("torch cat + sort + gather", harness.gpu_time, sort_and_gather)
+    return result.beside(LIMIT, harness.copy_time, 2 * sum(array.nbytes for array in (keys, *values)))
 
 
 def against_numpy(n):
@@ -105,8 +108,8 @@ def against_numpy(n):
         return both.take(index), index
 
     assert all(map(np.array_equal, ks.merge(a, b), sort_and_take()))
-    times = {OURS: harness.wall_time(lambda: ks.merge(a, b)), "NumPy argsort + take": harness.wall_time(sort_and_take)}
-    return Result(times, "wall")
+    result = Result({OURS: harness.wall_time(lambda: ks.merge(a, b))}, "wall")
+    return result.beside("NumPy argsort + take", harness.wall_time, sort_and_take)
 
 
 def cases():
@@ -125,4 +128,4 @@ def cases():
     three_leaves = [(torch.uint8, (16,)), (torch.float32, ()), (torch.int16, (3,))]
     yield Case("merge_by_key 2 × 2^22, uint8 [16], float32 and int16 [3]", lambda: by_key(2**22, three_leaves))
     yield Case("merge_by_key 2 × 2^13, float32 [4096]", lambda: by_key(2**13, [(torch.float32, (4096,))]))
-    yield Case("merge 2 × 4M float32, int64 index", lambda: against_numpy(4_000_000), "cpu")
+    yield from harness.cpu_cases("merge 2 × 4M float32, int64 index", lambda: against_numpy(4_000_000))

@@ -11,12 +11,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import keysift as ks
 from benchmarks import harness
 from benchmarks.harness import LIMIT, OURS, Case, Result
-from keysift.runtime import pool
+from benchmarks.selection import topk_in_numpy
 
 FIRST_CALLS = {
     "HashMap.insert": "ks.HashMap().insert(keys, scores)",
@@ -70,8 +71,9 @@ def first_call_times(device):
         with tempfile.TemporaryDirectory() as folder:
             return [seconds_in_new_process(code, KEYSIFT_CACHE_DIR=folder) for _ in range(2)]
 
-    with ThreadPoolExecutor(max(1, pool.threads() // 2)) as executor:
-        return dict(zip(FIRST_CALLS, executor.map(twice, FIRST_CALLS.values()), strict=True))
+    names = ["merge"] if harness.run.check_only else FIRST_CALLS
+    with ThreadPoolExecutor(max(1, harness.threads() // 2)) as executor:
+        return dict(zip(names, executor.map(twice, map(FIRST_CALLS.get, names)), strict=True))
 
 
 def first_call(device, warm):
@@ -94,6 +96,36 @@ def eager(device, name):
     assert torch.equal(call(), expected)
     timed = functools.partial(harness.wall_time, repeats=200, budget=0.05)
     return Result({OURS: timed(call), LIMIT: timed(lambda: scores + scores)}, "wall", {LIMIT: "x + x"})
+
+
+def small_numpy_call(name):
+    """Both contestants give the same first array."""
+    rng = np.random.default_rng(0)
+    keys, scores = rng.integers(2**62, size=1000), rng.random(1000, np.float32)
+    table, indexer, (a, b) = ks.HashMap(), ks.Indexer(), np.sort(scores.reshape(2, -1))
+    table.insert(keys, scores)
+    indexer.insert(keys)
+    index = functools.cache(lambda: harness.need("pandas").Index(keys))
+    factorize = functools.cache(lambda: harness.need("pandas").factorize)
+
+    def sort_and_take():
+        order = (both := np.concatenate([a, b])).argsort(kind="stable")
+        return both.take(order), order
+
+    ours, peer, theirs = {
+        "get": (lambda: table.get(keys), "pandas", lambda: scores.take(index().get_indexer(keys))),
+        "lookup": (lambda: indexer.lookup(keys), "pandas", lambda: index().get_indexer(keys)),
+        "unique": (lambda: ks.unique(keys, return_inverse=True)[1], "pandas", lambda: factorize()(keys)[0]),
+        "merge": (lambda: ks.merge(a, b)[0], "NumPy", lambda: sort_and_take()[0]),
+        "topk": (lambda: ks.topk(scores, 10)[0], "NumPy", lambda: topk_in_numpy(scores, 10)[0]),
+    }[name]
+    timed = functools.partial(harness.wall_time, repeats=200, budget=0.05)
+
+    def their_time():
+        assert np.array_equal(ours(), theirs())
+        return timed(theirs)
+
+    return Result({OURS: timed(ours)}, "wall").beside(peer, their_time)
 
 
 def resident_bytes():
@@ -167,6 +199,8 @@ def save_and_load(device, name, n=10**7):
 def cases():
     bind = functools.partial
     yield Case("import keysift, after numpy", import_time, "cpu")
+    for name in "get", "lookup", "unique", "merge", "topk":
+        yield Case(f"NumPy {name} of 1,000, one thread", bind(small_numpy_call, name), "cpu", one_thread=True)
     for device in "cuda", "cpu":
         for name in "get", "lookup", "merge", "segment_topk":
             yield Case(f"eager {name} of 1,000", bind(eager, device, name), device)

@@ -8,19 +8,15 @@ new entries leave in the step that brought them.
 import functools
 import heapq
 import itertools
-import os
 import time
 
-import numpy as np
 import torch
 
 import keysift as ks
-from benchmarks.harness import OURS, Case, Result, event_time, peer, wall_time
-from keysift.runtime import cache
+from benchmarks.harness import OURS, Case, Result, cpu_cases, event_time, gpu_time, run, take_rows, wall_time
 
 STEPS = 10_000
 STEPS_IN_GRAPH = 100
-PEER_STEPS = 20
 
 
 def make_keys(pattern, held, batch, steps, device):
@@ -56,20 +52,22 @@ def filled_queue(first, capacity):
 
 
 def our_step_time(pattern, held, batch):
-    """The mean over `STEPS` steps, so that the rare large merges count in full; and the bytes for each entry."""
-    first, pushed = make_keys(pattern, held, batch, STEPS, "cuda")
+    """The mean over many steps, so that the rare large merges count in full; and the bytes for each entry."""
+    steps, in_graph = (STEPS, STEPS_IN_GRAPH) if batch < 10**5 else (160, 8)
+    steps = 2 * in_graph if run.check_only else steps
+    first, pushed = make_keys(pattern, held, batch, steps, "cuda")
     queue = filled_queue(first, held + batch)
-    keys = pushed[:STEPS_IN_GRAPH].clone()
+    keys = pushed[:in_graph].clone()
     values = values_for(keys)
     queue.peek(batch)
     graph, popped = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
-        for step in range(STEPS_IN_GRAPH):
+        for step in range(in_graph):
             queue.push(keys[step], values[step])
             popped.append(queue.pop(batch))
 
     balance, events = checksum(first) + checksum(pushed), []
-    for replay, part in enumerate(pushed.split(STEPS_IN_GRAPH)):
+    for replay, part in enumerate(pushed.split(in_graph)):
         keys.copy_(part)
         values.copy_(values_for(part))
         events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
@@ -85,72 +83,31 @@ def our_step_time(pattern, held, batch):
     assert len(queue) == held and balance == checksum(rest.keys) and not queue.overflowed
     assert (rest.keys.diff() >= 0).all() and rest.keys[0] >= popped_keys[-1, -1]
     assert torch.equal(rest.values, values_for(rest.keys))
-    return sum(start.elapsed_time(end) for start, end in events) * 1e3 / STEPS, queue.nbytes / held
+    return sum(start.elapsed_time(end) for start, end in events) * 1e3 / steps, queue.nbytes / held
 
 
-@functools.cache
-def load_jax():
-    """JAX, set to leave the GPU's memory to others and to keep what it compiles; or `None`."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if jax := peer("jax"):
-        jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    return jax
+def pool_step_time(pattern, held, batch):
+    """PyTorch's best: the entries lie in no order, `topk` finds the least, and the next batch takes their places."""
+    first, pushed = make_keys(pattern, held, batch, 2, "cuda")
+    keys = torch.cat([first, pushed[0]])
+    values, free = values_for(keys), torch.arange(held, held + batch, device="cuda")
+
+    def step(new_keys, new_values):
+        keys[free] = new_keys
+        values.view(torch.complex128)[:, 0][free] = new_values.view(torch.complex128)[:, 0]
+        best, places = keys.topk(batch, largest=False)
+        free.copy_(places)
+        return best, take_rows(values, places)
+
+    for new_keys, expected in zip(pushed, expected_pops(first, pushed), strict=True):
+        assert all(map(torch.equal, step(new_keys, values_for(new_keys)), (expected, values_for(expected))))
+    return gpu_time(functools.partial(step, pushed[-1], values_for(pushed[-1])))
 
 
-def to_jax(tensor):
-    return load_jax().numpy.asarray(tensor.cpu().numpy())
-
-
-@functools.cache
-def bgpq_loop():
-    """xtructure's value class, and `PEER_STEPS` steps in one compiled loop that reuses the heap's memory."""
-    jax, xtructure = load_jax(), peer("xtructure")
-
-    @xtructure.xtructure_dataclass
-    class Value:
-        words: xtructure.FieldDescriptor[jax.numpy.int32, (4,)]
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def run(heap, keys, words):
-        def step(i, carry):
-            heap, popped, value = carry[0].insert(keys[i], Value(words=words[i])).delete_mins()
-            return heap, popped, value.words
-
-        return jax.lax.fori_loop(0, PEER_STEPS, step, (heap, keys[0], words[0]))
-
-    return Value, run
-
-
-@functools.cache
-def bgpq_step_time(pattern, held, batch):
-    if not (jax := load_jax()) or not (xtructure := peer("xtructure")):
-        return None
-    value_class, run = bgpq_loop()
-    nodes, loops = held // batch, 3
-    first, pushed = make_keys(pattern, nodes * batch, batch, loops * PEER_STEPS, "cuda")
-    expected = list(expected_pops(first, pushed))
-
-    # Sorted keys are a heap, which saves thousands of inserts.
-    heap = xtructure.BGPQ.build((nodes + 2) * batch, batch, value_class, jax.numpy.float32)
-    rows = first.sort().values.reshape(nodes, batch)
-    heap.key_store = heap.key_store.at[:nodes].set(to_jax(rows))
-    heap.val_store = value_class(words=heap.val_store.words.at[:nodes].set(to_jax(values_for(rows))))
-    heap.heap_size = jax.numpy.uint32(nodes - 1)
-    times = []
-    for loop, part in enumerate(pushed.split(PEER_STEPS), start=1):
-        inputs = jax.block_until_ready((heap, to_jax(part), to_jax(values_for(part))))
-        start = time.perf_counter()
-        heap, popped, _ = jax.block_until_ready(run(*inputs))
-        times.append(time.perf_counter() - start)
-        assert np.array_equal(popped, expected[loop * PEER_STEPS - 1].cpu())
-    return min(times) * 1e6 / PEER_STEPS
-
-
-def against_bgpq(pattern, batch):
+def against_topk(pattern, batch):
     ours, nbytes = our_step_time(pattern, 10**7, batch)
-    times = {OURS: ours, "xtructure": bgpq_step_time(pattern, 10**7, batch)}
-    return Result(times, notes={"bytes an entry": round(nbytes, 1)})
+    result = Result({OURS: ours}, notes={"bytes an entry": round(nbytes, 1)})
+    return result.beside("torch.topk over all", pool_step_time, pattern, 10**7, batch)
 
 
 def against_a_small_queue(pattern, batch):
@@ -200,39 +157,58 @@ def push_and_pop_all(n):
 
     def sort():
         in_order, order = keys.sort(stable=True)
-        return in_order, values[order]
+        return in_order, take_rows(values, order)
 
     assert all(map(torch.equal, ours(), sort()))
-    return Result({OURS: event_time(ours), "torch.sort": event_time(sort)})
+    return Result({OURS: event_time(ours)}).beside("torch.sort + gather", event_time, sort)
 
 
-def against_heapq(held, batch):
-    """Our steps are enough to include the largest merge. heapq is not charged for making its tuples."""
-    steps, peer_steps = held // batch, 10
-    first, pushed, step = stepper("cpu", held, batch, 4 * steps + 1)
-    ours = wall_time(step, repeats=steps, budget=0)
+def long_push(n):
+    """The values are 8-byte positions, which are what a sort carries along."""
+    keys, positions, queue = (
+        torch.rand(n, device="cuda"),
+        torch.arange(n, device="cuda"),
+        ks.PriorityQueue(n, grow=False),
+    )
+    queue.push(keys, positions)
+    assert all(map(torch.equal, queue.peek(n)[:2], keys.sort(stable=True)))
+    result = Result({OURS: event_time(lambda: queue.push(keys, positions), before=queue.clear)})
+    return result.beside("torch.sort", event_time, lambda: keys.sort(stable=True))
 
-    payload = bytes(16)
-    heap = [(key, arrival, payload) for arrival, key in enumerate(first.tolist())]
+
+def heapq_step_time(first, pushed):
+    """heapq is not charged for making its tuples."""
+    payload, arrivals = bytes(16), itertools.count()
+    heap, *batches = ([(key, next(arrivals), payload) for key in keys.tolist()] for keys in (first, *pushed))
     heapq.heapify(heap)
-    arrivals = itertools.count(held)
-    batches = [[(key, next(arrivals), payload) for key in keys] for keys in pushed[:peer_steps].tolist()]
     start = time.perf_counter()
     for entries in batches:
         for entry in entries:
             heapq.heappush(heap, entry)
-        popped = [heapq.heappop(heap) for _ in range(batch)]
-    theirs = (time.perf_counter() - start) * 1e6 / peer_steps
-    assert [entry[0] for entry in popped] == list(expected_pops(first, pushed[:peer_steps]))[-1].tolist()
-    return Result({OURS: ours, "heapq": theirs}, "wall")
+        popped = [heapq.heappop(heap) for _ in entries]
+    seconds = time.perf_counter() - start
+    assert [entry[0] for entry in popped] == list(expected_pops(first, pushed))[-1].tolist()
+    return seconds * 1e6 / len(batches)
+
+
+def against_heapq(held, batch):
+    """Our steps are enough to include the largest merge."""
+    steps = held // batch
+    first, pushed, step = stepper("cpu", held, batch, 4 * steps + 1)
+    result = Result({OURS: wall_time(step, repeats=steps, budget=0)}, "wall")
+    return result.beside("heapq", heapq_step_time, first, pushed[:10])
 
 
 def cases():
+    bind = functools.partial
     for pattern, batch in itertools.product(("rising", "random"), (4096, 16384)):
         name = f"push + pop {batch:,} {pattern} keys"
-        yield Case(f"{name}, 1e7 held", functools.partial(against_bgpq, pattern, batch))
-        yield Case(f"{name}, 1e8 held", functools.partial(against_a_small_queue, pattern, batch))
-    yield Case("eager push + pop 4,096 rising keys, 1e7 held", functools.partial(eager_step, 4096))
-    yield Case("push 16,384 into a full beam of 1e5", functools.partial(full_beam, 10**5, 16384))
-    yield Case("push 1e7 at once, then pop them all", functools.partial(push_and_pop_all, 10**7))
-    yield Case("push + pop 4,096 rising keys, 1e6 held", functools.partial(against_heapq, 10**6, 4096), "cpu")
+        yield Case(f"{name}, 1e7 held", bind(against_topk, pattern, batch))
+        yield Case(f"{name}, 1e8 held", bind(against_a_small_queue, pattern, batch))
+    yield Case("push + pop 2^20 rising keys, 1e7 held", bind(against_topk, "rising", 2**20))
+    yield Case("eager push + pop 4,096 rising keys, 1e7 held", bind(eager_step, 4096))
+    yield Case("push 16,384 into a full beam of 1e5", bind(full_beam, 10**5, 16384))
+    for power in 5, 6, 7:
+        yield Case(f"one push of 1e{power} keys, 8-byte values", bind(long_push, 10**power))
+    yield Case("push 1e7 at once, then pop them all", bind(push_and_pop_all, 10**7))
+    yield from cpu_cases("push + pop 4,096 rising keys, 1e6 held", bind(against_heapq, 10**6, 4096))

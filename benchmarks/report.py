@@ -1,123 +1,133 @@
-"""Draws the tables of docs/performance.md and the README's chart from results.json: `python -m benchmarks.report`."""
+"""Draws the tables of docs/performance.md and the README's chart from the results of the benchmarks and the sweep."""
 
-import json
+import argparse
+import collections
 import re
-import statistics
 from pathlib import Path
 
-RESULTS = Path(__file__).with_name("results.json")
-DOCS = Path(__file__).parents[1] / "docs"
-OURS, LIMIT = "keysift", "limit"
+from benchmarks import summary
+from benchmarks.results import LIMIT, OURS, hardware, peers_of, read
+from benchmarks.summary import times
+
+HERE = Path(__file__).parent
 TABLE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-# A bar is the geometric mean over the GPU cases of a family whose whole names match.
-JOBS = [
-    ("hash get, 1e6 to 1e8 keys", "hashing", r"get 1e\d"),
-    ("hash insert, 1e6 keys", "hashing", r"insert 1e6 distinct, presized"),
-    ("hash insert, 1e7 and 1e8 keys", "hashing", r"insert 1e[78] distinct, presized"),
-    ("keys to ids, distinct", "hashing", r"Indexer.insert 1e\d distinct, presized"),
-    ("keys to ids, Zipf", "hashing", r"Indexer.insert 1e\d Zipf, presized"),
-    ("merge, keys only", "merging", r"merge 2 × 2\^\d+ float32, keys only"),
-    ("merge with an index", "merging", r"merge 2 × 2\^\d+ float32, int32 index"),
-    ("queue, push and pop a batch", "queueing", r"push \+ pop .*, 1e7 held"),
-    ("queue, fill and drain at once", "queueing", r"push 1e7 at once.*"),
-    ("top-4, short rows", "selection", r"segment_topk, 4M Poisson.*"),
-    ("top-k, power-law rows", "selection", r"segment_topk, 2M Pareto.*"),
-    ("top-k, dense rows", "selection", r"topk, .*"),
-    ("sample, top-k and top-p", "sampling", r"shuffled probs, k=.*geometric mean"),
-    ("sample, top-p alone", "sampling", r"probs, p=.*geometric mean"),
-    ("sample, top-p, flat rows", "sampling", r"flat probs, p=.*"),
-    ("sample, mixed k", "sampling", r"probs, mixed.*geometric mean"),
-    ("sample from bf16 logits", "sampling", r"bf16 logits.*geometric mean"),
-]
-
-
-def peers_of(case):
-    return {name: time for name, time in case["times"].items() if time and name not in (OURS, LIMIT)}
 
 
 def number(time):
     return "" if time is None else f"{time:,.0f}" if time >= 100 else f"{time:.1f}"
 
 
+def markdown(heading, rows):
+    lines = [f"| {' | '.join(str(cell).replace('|', '/') for cell in row)} |" for row in (heading, *rows)]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
+
+
+def overview(results):
+    """Puts wins and losses side by side, the greatest first. A job that loses in any case is among the losses."""
+    jobs = sorted(summary.jobs(results), key=lambda job: job.mean)
+    wins = [job for job in reversed(jobs) if min(job.ratios) >= 1]
+    losses = [job for job in jobs if min(job.ratios) < 1]
+
+    def cells(side, row):
+        if row >= len(side):
+            return "", ""
+        job = side[row]
+        return job.label, f"**{times(job.mean)}**" + f" ({job.span})" * (len(job.ratios) > 1)
+
+    rows = [(*cells(wins, row), *cells(losses, row)) for row in range(max(len(wins), len(losses)))]
+    return markdown(("faster in every case", "mean (range)", "slower in some or all", "mean (range)"), rows)
+
+
 def table(cases):
-    lines = ["| case | clock | keysift, µs | peers, µs (their time over ours) | limit, µs | notes |", "|---" * 6 + "|"]
-    for case in cases:
-        ours = case["times"].get(OURS)
-        peers = [f"{name} {number(time)} ({time / ours:.2f}×)" for name, time in peers_of(case).items()]
+    def row(case):
+        ours = case["times"][OURS]
+        peers = [f"{name} {number(time)} ({times(time / ours)})" for name, time in peers_of(case).items()]
         notes = [f"{name}: {value}" for name, value in case["notes"].items()]
+        notes += [f"**{name} failed**" for name in case.get("failed", ())]
         clock = "CPU" if case["device"] == "cpu" else case["clock"]
-        cells = [
-            case["name"],
-            clock,
-            number(ours),
-            "; ".join(peers),
-            number(case["times"].get(LIMIT)),
-            "; ".join(notes),
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        return case["name"], clock, number(ours), "; ".join(peers), number(case["times"].get(LIMIT)), "; ".join(notes)
+
+    heading = "case", "clock", "keysift, µs", "peers, µs (their time over ours)", "limit, µs", "notes"
+    return markdown(heading, map(row, cases))
 
 
 def machine(results):
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"{results['gpu']}; {results['cpu']}, {results['threads']} threads; {results['date']}. Versions: {versions}."
+    return f"{hardware(results)}; {results['date']}. Versions: {versions}.{gaps(results)}"
+
+
+def gaps(results):
+    """Names the peers that gave no figure, since one of them might have been the fastest."""
+    text = ""
+    for kind, words in ("absent", "Not installed"), ("failed", "Failed"):
+        if counts := collections.Counter(name for case in results["cases"] for name in case.get(kind, ())):
+            listed = "; ".join(f"{name}, in {count} case{'s' * (count > 1)}" for name, count in counts.items())
+            text += f"\n\n{words}, and so not counted: {listed}."
+    return text
+
+
+def sweep_tables(sweep):
+    """Gives each family's summary, and its three worst cases."""
+    families = {name: family for name, family in sweep["families"].items() if family.get("worst")}
+    totals = [
+        (name, f["cases"], times(f["geometric_mean"]), f"{f['losses']:.0%}", times(f["least"]), times(f["greatest"]))
+        for name, f in families.items()
+    ]
+    worst = [
+        (case["name"], times(case["ratio"]), case["peer"], f"`{case['command']}`")
+        for family in families.values()
+        for case in family["worst"][:3]
+    ]
+    failed = sum(family["failed"] for family in sweep["families"].values())
+    return "\n\n".join(
+        [
+            f"Seed {sweep['seed']}, on the {'CPU' if sweep['device'] == 'cpu' else 'GPU'}: {hardware(sweep)}; "
+            f"{sweep['date']}.{f' {failed} cases failed.' if failed else ''}",
+            markdown(("family", "cases", "geometric mean", "losses", "worst", "best"), totals),
+            markdown(("worst cases", "ratio", "peer", "to repeat it"), worst),
+        ]
+    )
 
 
 def sharding_model(results):
     """One rank's measured time, plus that of its bytes over the slowest link, with no overlap."""
-    case = next(case for case in results["cases"] if case["name"] == "sharded get of 1e7 distinct keys, one rank")
-    lines = ["| GPUs | slowest link, GB/s each way | modelled µs a call | modelled keys a second |", "|---" * 4 + "|"]
-    for gpus, link, speed, share in (8, "NVLink", 450, 7 / 8), (64, "InfiniBand", 50, 56 / 64):
-        time = case["times"][OURS] + share * case["notes"]["bytes"] / speed / 1e3
-        lines.append(f"| {gpus} | {link}, {speed} | {number(time)} | {gpus * 1e7 / time / 1e3:.0f} billion |")
-    return "\n".join(lines)
+    rows = []
+    for case in results["cases"]:
+        if case["name"] == "sharded get of 1e7 distinct keys, one rank":
+            for gpus, link, speed, share in (8, "NVLink", 450, 7 / 8), (64, "InfiniBand", 50, 56 / 64):
+                time = case["times"][OURS] + share * case["notes"]["bytes"] / speed / 1e3
+                rows.append((gpus, f"{link}, {speed}", number(time), f"{gpus * 1e7 / time / 1e3:.0f} billion"))
+    return markdown(("GPUs", "slowest link, GB/s each way", "modelled µs a call", "modelled keys a second"), rows)
 
 
-def page(text, results):
-    def draw(match):
-        cases = [case for case in results["cases"] if case["family"] == match[2]]
-        special = {"machine": machine, "model": sharding_model}.get(match[2])
-        return f"{match[1]}{special(results) if special else table(cases)}\n{match[3]}"
+def page(text, results, sweeps):
+    def content(name):
+        if name == "sweep":
+            return "\n\n".join(map(sweep_tables, sweeps))
+        special = {"overview": overview, "machine": machine, "model": sharding_model}.get(name)
+        return special(results) if special else table(case for case in results["cases"] if case["family"] == name)
 
-    return TABLE.sub(draw, text)
-
-
-def bars(results):
-    """Each job's label, its speed-up over the fastest peer of each case, and the peer that was fastest most often."""
-    for label, family, pattern in JOBS:
-        cases = [
-            case
-            for case in results["cases"]
-            if (case["family"], case["device"]) == (family, "cuda") and re.fullmatch(pattern, case["name"])
-        ]
-        fastest = [(min(peers_of(c).items(), key=lambda peer: peer[1]), c["times"][OURS]) for c in cases if peers_of(c)]
-        if fastest:
-            speedup = statistics.geometric_mean(time / ours for (_, time), ours in fastest)
-            yield label, speedup, statistics.mode(name for (name, _), _ in fastest)
+    return TABLE.sub(lambda match: f"{match[1]}{content(match[2])}\n{match[3]}", text)
 
 
-def chart(results, path):
-    import matplotlib.pyplot as plt
+def main(arguments=None):
+    from benchmarks import chart
 
-    labels, speedups, peers = zip(*bars(results), strict=True)
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "keysift", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(8.5, 0.28 * len(labels) + 0.9), layout="constrained")
-    colours = ["#2a6fb0" if speedup >= 1 else "#c8502d" for speedup in speedups]
-    axes.barh(labels, [speedup - 1 for speedup in speedups], left=1, color=colours, height=0.65)
-    for row, (speedup, peer) in enumerate(zip(speedups, peers, strict=True)):
-        figure_text = f"{speedup:.0f}" if speedup >= 10 else f"{speedup:.2f}"
-        axes.text(max(speedup, 1) * 1.06, row, f"{figure_text}×  {peer}", va="center")
-    axes.axvline(1, color="#444", linewidth=0.8)
-    axes.set(xscale="log", xlim=(min(0.5, 0.9 * min(speedups)), 6 * max(speedups)), ylim=(len(labels) - 0.4, -0.6))
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_xlabel(f"speed-up over the fastest peer, {results['gpu']} (log scale)")
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(left=False)
-    figure.savefig(path, metadata={"Date": None})
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("--results", type=Path, default=HERE, help="the folder of results.json and any sweep*.json")
+    parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", help="the folder of performance.md")
+    options = parser.parse_args(arguments)
+    results, target = read(options.results / "results.json"), options.docs / "performance.md"
+    if not (jobs := summary.jobs(results)):
+        parser.error("results.json has no case with a peer")
+    sweeps = [read(path) for path in sorted(options.results.glob("sweep*.json"), key=lambda path: path.stem)]
+    target.write_text(page(target.read_text(encoding="utf-8"), results, sweeps), encoding="utf-8")
+    chart.draw(jobs, results["gpu"], options.docs / "speed.svg")
+    drawn = {job.label for job in jobs}
+    if missing := [label for rows in summary.JOBS.values() for label, *_ in rows if label not in drawn]:
+        print(f"No results for: {'; '.join(missing)}.")
+    print(f"Drew {len(jobs)} jobs and {len(sweeps)} sweeps.{gaps(results)}")
 
 
 if __name__ == "__main__":
-    measured, target = json.loads(RESULTS.read_text(encoding="utf-8")), DOCS / "performance.md"
-    target.write_text(page(target.read_text(encoding="utf-8"), measured), encoding="utf-8")
-    chart(measured, DOCS / "speed.svg")
+    main()

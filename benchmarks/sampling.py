@@ -2,16 +2,16 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 import keysift as ks
-from benchmarks.harness import LIMIT, OURS, Case, Result, copies_past_l2, copy_time, gpu_time, peer, wall_time
+from benchmarks import flashinfer_peer as flashinfer
+from benchmarks import harness
+from benchmarks.harness import LIMIT, OURS, Case, Result, copy_time, gpu_time, wall_time
 from benchmarks.model_logits import batch_of_logits
-from keysift.runtime import pool
 
 VOCAB = 128_256
 BATCHES = (1, 16, 64, 256)
@@ -25,120 +25,141 @@ class Setting(NamedTuple):
     top_ks: tuple[int, ...]
     """Repeated down the batch; 0 is off."""
     top_p: float
+    batches: tuple[int, ...] = BATCHES
 
 
-SETTINGS = SMALL_K, LARGE_K, P_ALONE, MIXED = (
+SETTINGS = SMALL_K, LARGE_K, P_ALONE, MIXED, NO_FILTER = (
     Setting("k=50 p=0.9", (50,), 0.9),
     Setting("k=1000 p=0.95", (1000,), 0.95),
     Setting("p=0.95", (0,), 0.95),
-    Setting("mixed k p=0.95", (20, 50, 0, 1000), 0.95),
+    Setting("mixed k p=0.95", (20, 50, 0, 1000), 0.95, (4, 16, 64, 256)),
+    Setting("no filter", (0,), 1.0, (1, 64, 256, 1024)),
 )
 
 
 def cases() -> Iterator[Case]:
-    # cake_sampling slows down where the likely tokens lie together, so it also gets them spread over the row.
-    for kind, settings in (("probs", SETTINGS), ("shuffled probs", (SMALL_K, LARGE_K)), ("bf16 logits", SETTINGS)):
+    bind = functools.partial
+    # cake_sampling slows down where the likely tokens lie together, as the model has them, so the rest are shuffled.
+    kinds = {"probs": SETTINGS, "unshuffled probs": SETTINGS[:2], "bf16 logits": SETTINGS, "float32 logits": SETTINGS}
+    for kind, settings in kinds.items():
         for setting in settings:
-            runs = [functools.partial(on_gpu, kind, setting, batch, VOCAB) for batch in BATCHES]
-            for batch, run in zip(BATCHES, runs, strict=True):
-                yield Case(f"{kind}, {setting.name}, {batch} × {VOCAB}", run)
-            yield Case(f"{kind}, {setting.name}, geometric mean", functools.partial(geometric_mean, runs))
-    yield Case(f"eager, {SMALL_K.name}, 1 × {VOCAB}", eager)
+            for batch in setting.batches:
+                yield Case(f"{kind}, {setting.name}, {batch:,} × {VOCAB:,}", bind(on_gpu, kind, setting, batch, VOCAB))
     for kind, vocab in (("probs", 32_000), ("probs", 262_144), ("flat probs", VOCAB), ("equal probs", VOCAB)):
         for setting in (SMALL_K, P_ALONE):
             for batch in (1, 64):
-                run = functools.partial(on_gpu, kind, setting, batch, vocab)
-                yield Case(f"{kind}, {setting.name}, {batch} × {vocab}", run)
+                yield Case(f"{kind}, {setting.name}, {batch} × {vocab:,}", bind(on_gpu, kind, setting, batch, vocab))
+    for batch in 1, 64, 256:
+        yield Case(f"filtered logprobs, {P_ALONE.name}, {batch} × {VOCAB:,}", bind(with_logprobs, batch))
+    for rows, vocab in (10**6, 4), (65_536, 18), (65_536, 362), (16_384, 2048), (4096, 8192):
+        yield Case(f"small vocabulary, {rows:,} × {vocab:,}", bind(small_vocabulary, rows, vocab))
+    yield Case(f"eager, {SMALL_K.name}, 1 × {VOCAB:,}", eager)
     for setting in (SMALL_K, P_ALONE):
-        name = f"probs, {setting.name}, 32 × {VOCAB}"
-        yield Case(name, functools.partial(on_cpu, setting), "cpu")
-        yield Case(f"{name}, one thread", functools.partial(on_one_thread, setting), "cpu")
+        yield from harness.cpu_cases(f"probs, {setting.name}, 32 × {VOCAB:,}", bind(on_cpu, setting))
 
 
-@functools.cache
 def on_gpu(kind: str, setting: Setting, batch: int, vocab: int) -> Result:
     inputs = _inputs(kind, batch, vocab)
     top_k, top_p = _parameters(setting, batch, vocab, "cuda")
-    flashinfer_name, flashinfer = _flashinfer(setting, top_k, top_p)
-    if kind == "bf16 logits":
-        temperature = torch.full((batch,), TEMPERATURE, device="cuda")
-        # The peer is spared the division by the temperature: it gets logits that were scaled beforehand.
-        scaled = [(logits / TEMPERATURE) for logits in inputs]
-        softmax = functools.partial(torch.softmax, dim=-1, dtype=torch.float32)
-        ours = functools.partial(ks.sample_logits, top_k=top_k, top_p=top_p, temperature=temperature, seed=1)
-        contestants = {
-            OURS: (lambda x, offset: ours(x, offset=offset), inputs, softmax(inputs[0].float() / TEMPERATURE)),
-            f"softmax + {flashinfer_name}": (
-                flashinfer and (lambda x, offset: flashinfer(softmax(x), offset)),
-                scaled,
-                softmax(scaled[0]),
-            ),
-        }
-    else:
-        contestants = {
-            OURS: (lambda x, offset: ks.sample(x, top_k, top_p, seed=1, offset=offset), inputs, inputs[0]),
-            flashinfer_name: (flashinfer, inputs, inputs[0]),
-        }
-        if kind == "probs" and vocab == VOCAB:
-            contestants[SORT] = lambda x, _: by_sorting(x, top_k, top_p), inputs, inputs[0]
-    times = {}
-    for name, (draw, batches, probs) in contestants.items():
-        if draw:
-            check(draw(batches[0], 0), probs, top_k, top_p)
-        steps = range(1 if name == SORT else OFFSETS)
-        times[name] = draw and gpu_time(
-            [functools.partial(draw, batches[i % len(batches)], 4 * i) for i in steps], budget=0.02
+    filters = (
+        top_k if any(setting.top_ks) else None,
+        top_p if setting.top_p < 1 else None,
+        max(setting.top_ks) if all(setting.top_ks) else None,
+    )
+
+    def timers(ways, batches, probs, slack=1e-4):
+        def time(draw):
+            check(draw(batches[0], 0), probs, top_k, top_p, slack)
+            return _in_turn(draw, batches)
+
+        return {name: functools.partial(time, draw) for name, draw in ways.items()}
+
+    if "logits" in kind:
+        temperature, probs = (
+            torch.full((batch,), TEMPERATURE, device="cuda"),
+            (inputs[0].float() / TEMPERATURE).softmax(-1),
         )
-    return Result({**times, LIMIT: copy_time(inputs[0].nbytes, len(inputs))})
+        ours = functools.partial(ks.sample_logits, temperature=temperature)
+        ways = timers(flashinfer.after_softmax(*filters, temperature), inputs, probs)
+        # Its logits samplers are spared the division by the temperature, and may round the softmax to 16 bits.
+        scaled = [logits / TEMPERATURE for logits in inputs]
+        ways |= timers(flashinfer.from_logits(*filters), scaled, scaled[0].float().softmax(-1), slack=0.01)
+    else:
+        ours, probs = ks.sample, inputs[0]
+        ways = timers(flashinfer.from_probs(*filters), inputs, probs)
+    given = () if setting is NO_FILTER else (top_k, top_p)
+    our_time = timers({OURS: lambda x, offset: ours(x, *given, seed=1, offset=offset)}, inputs, probs)[OURS]
+    result = Result({OURS: our_time()}).beside_best(flashinfer.NAME, ways)
+    if kind == "probs" and vocab == VOCAB and given:
+        check(by_sorting(probs, top_k, top_p), probs, top_k, top_p)
+        result.beside(SORT, gpu_time, lambda: by_sorting(probs, top_k, top_p))
+    return result.beside(LIMIT, copy_time, inputs[0].nbytes, len(inputs))
 
 
-def geometric_mean(runs: list[Callable[[], Result]]) -> Result:
-    times = [run().times for run in runs]
-    return Result({name: time and statistics.geometric_mean(t[name] for t in times) for name, time in times[0].items()})
+def with_logprobs(batch: int) -> Result:
+    inputs = _inputs("bf16 logits", batch, VOCAB)
+
+    def draw(logits, offset, logprobs=None):
+        return ks.sample_logits(logits, top_p=P_ALONE.top_p, seed=1, offset=offset, logprobs=logprobs)
+
+    (tokens, logprobs), probs = draw(inputs[0], 0, "filtered"), inputs[0].float().softmax(-1)
+    check(tokens, probs, *_parameters(P_ALONE, batch, VOCAB, "cuda"))
+    mass = probs.sort(descending=True).values.cumsum(-1, dtype=torch.float64)
+    nucleus = mass.gather(-1, (mass < P_ALONE.top_p).sum(-1, keepdim=True))
+    assert torch.allclose(logprobs.double(), (probs.gather(-1, tokens[:, None]) / nucleus).log()[:, 0], atol=0.02)
+    time = _in_turn(functools.partial(draw, logprobs="filtered"), inputs)
+    return Result({OURS: time}, notes={LIMIT: "without logprobs"}).beside(LIMIT, _in_turn, draw, inputs)
+
+
+def small_vocabulary(rows: int, vocab: int) -> Result:
+    inputs = [torch.randn(rows, vocab, device="cuda") for _ in range(harness.copies_past_l2(4 * rows * vocab))]
+
+    def time(draw):
+        check_law(draw(inputs[0], 0), inputs[0].softmax(-1))
+        return gpu_time([functools.partial(draw, logits, 4 * i) for i, logits in enumerate(inputs)])
+
+    result = Result({OURS: time(lambda logits, offset: ks.sample_logits(logits, seed=1, offset=offset))})
+    result.beside("torch Gumbel-max", time, lambda x, _: (x - torch.empty_like(x).exponential_().log_()).argmax(-1))
+    ways = flashinfer.from_logits(None, None, None)
+    result.beside_best(flashinfer.NAME, {name: functools.partial(time, draw) for name, draw in ways.items()})
+    return result.beside(LIMIT, copy_time, rows * (4 * vocab + 8), len(inputs))
 
 
 def eager() -> Result:
-    probs = _inputs("probs", 1, VOCAB)[0]
-    cake = peer("flashinfer.cake_sampling")
-    calls = {
-        OURS: functools.partial(ks.sample, probs, 50, 0.9),
-        "FlashInfer cake_sampling": cake and functools.partial(cake.top_k_top_p_sampling_from_probs, probs, 50, 0.9),
-    }
-    seeds = {"seed": 1, "offset": 4}, {"philox_seed": 1, "philox_offset": 4}
-    timed = {}
-    for (name, call), seed in zip(calls.items(), seeds, strict=True):
-        if call:
-            check(call(), probs, *_parameters(SMALL_K, 1, VOCAB, "cuda"))
-            timed |= {name: functools.partial(call, **seed), f"{name} unseeded": call}
+    probs, calls = _inputs("probs", 1, VOCAB)[0], {}
+
+    def enter(name, sample, **seed):
+        check(sample(probs, 50, 0.9), probs, *_parameters(SMALL_K, 1, VOCAB, "cuda"))
+        calls[name] = functools.partial(sample, probs, 50, 0.9, **seed)
+        calls[f"{name} unseeded"] = functools.partial(sample, probs, 50, 0.9)
+
+    def enter_cake():
+        cake = harness.need("flashinfer.cake_sampling").top_k_top_p_sampling_from_probs
+        enter(flashinfer.NAME, cake, philox_seed=1, philox_offset=4)
+
+    enter(OURS, ks.sample, seed=1, offset=4)
+    harness.attempt(flashinfer.NAME, enter_cake)
     # The host's speed drifts, so the contestants take short turns.
-    turns = [{name: wall_time(call, repeats=200, budget=0) for name, call in timed.items()} for _ in range(9)]
-    medians = {name: statistics.median(turn[name] for turn in turns) for name in timed}
-    notes = {name: round(time, 1) for name, time in medians.items() if name not in calls}
-    return Result({name: medians.get(name) for name in calls}, "wall", notes)
+    turns = [{name: wall_time(call, repeats=200, budget=0) for name, call in calls.items()} for _ in range(9)]
+    medians = {name: statistics.median(turn[name] for turn in turns) for name in calls}
+    times = {name: medians.pop(name, None) for name in (OURS, flashinfer.NAME)}
+    return Result(times, "wall", {name: round(time, 1) for name, time in medians.items()})
 
 
 def on_cpu(setting: Setting) -> Result:
     probs = torch.from_numpy(batch_of_logits(32, VOCAB)).softmax(-1)
     top_k, top_p = _parameters(setting, len(probs), VOCAB, "cpu")
-    calls = {OURS: lambda: ks.sample(probs, top_k, top_p)}
+
+    def time(draw, *filters):
+        check(draw(probs, *filters), probs, top_k, top_p)
+        return wall_time(lambda: draw(probs, *filters))
+
+    result = Result({OURS: time(ks.sample, top_k, top_p)}, "wall", {LIMIT: "a sum of each row"})
     if setting is P_ALONE:
-        calls[SORT] = lambda: by_sorting(probs, top_k, top_p)
+        result.beside(SORT, time, by_sorting, top_k, top_p)
     else:
-        calls["torch.topk + multinomial"] = lambda: by_topk(probs, setting.top_ks[0], setting.top_p)
-    for call in calls.values():
-        check(call(), probs, top_k, top_p)
-    calls[LIMIT] = lambda: probs.sum(-1)
-    return Result({name: wall_time(call) for name, call in calls.items()}, "wall", {"threads": torch.get_num_threads()})
-
-
-def on_one_thread(setting: Setting) -> Result:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with mock.patch.object(pool, "threads", lambda: 1):
-            return on_cpu(setting)
-    finally:
-        torch.set_num_threads(threads)
+        result.beside("torch.topk + multinomial", time, by_topk, setting.top_ks[0], setting.top_p)
+    return result.beside(LIMIT, wall_time, lambda: probs.sum(-1))
 
 
 def by_sorting(probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
@@ -155,29 +176,27 @@ def by_topk(probs: torch.Tensor, k: int, top_p: float) -> torch.Tensor:
     return tokens.gather(-1, torch.multinomial(best * (mass - best < top_p * mass[:, -1:]), 1))[:, 0]
 
 
-def check(tokens: torch.Tensor, probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> None:
+def check(tokens: torch.Tensor, probs: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, slack=1e-4) -> None:
     """Every token is as likely as one that the filters keep. The peers keep all that tie on a cut."""
+    if (top_k >= probs.shape[1]).all() and (top_p >= 1).all():
+        return check_law(tokens, probs)
     ordered = probs.sort(descending=True).values
     in_top_k = ordered >= ordered.gather(-1, top_k[:, None].long() - 1)
     chosen = probs.gather(-1, tokens[:, None].long())
     ahead, total = ((ordered * mask).sum(-1, dtype=torch.float64) for mask in (ordered > chosen, in_top_k))
     assert ((ordered > chosen).sum(-1) < top_k).all(), "a token is outside top-k"
-    assert (ahead < (top_p + 1e-4) * total).all(), "a token is outside top-p"
+    assert (ahead < (top_p + slack) * total).all(), "a token is outside top-p"
 
 
-def _flashinfer(setting: Setting, top_k: torch.Tensor, top_p: torch.Tensor) -> tuple[str, Callable | None]:
-    """Its fastest sampler of the same distribution, as a function of probabilities and an offset."""
-    if setting in (SMALL_K, LARGE_K):
-        cake = peer("flashinfer.cake_sampling")
-        return "FlashInfer cake_sampling", cake and (
-            lambda probs, offset: cake.top_k_top_p_sampling_from_probs(
-                probs, top_k, top_p, top_k_max=setting.top_ks[0], philox_seed=1, philox_offset=offset
-            )
-        )
-    module = peer("flashinfer.sampling")
-    name, filters = ("top_p", (top_p,)) if setting is P_ALONE else ("top_k_top_p", (top_k, top_p))
-    function = module and getattr(module, f"{name}_sampling_from_probs")
-    return f"FlashInfer {name}", function and (lambda probs, offset: function(probs, *filters, seed=1, offset=offset))
+def check_law(tokens: torch.Tensor, probs: torch.Tensor) -> None:
+    """The drawn tokens' probabilities add up to what is expected, within six deviations and one row."""
+    chosen, mean = probs.gather(-1, tokens[:, None].long()), probs.square().sum(-1)
+    variance = (probs.pow(3).sum(-1) - mean.square()).clamp(min=0).sum()
+    assert (chosen > 0).all() and (chosen.sum() - mean.sum()).abs() < 6 * variance.sqrt() + probs.max()
+
+
+def _in_turn(draw, batches: list[torch.Tensor]) -> float:
+    return gpu_time([functools.partial(draw, batches[i % len(batches)], 4 * i) for i in range(OFFSETS)], budget=0.01)
 
 
 def _parameters(setting: Setting, batch: int, vocab: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -194,11 +213,14 @@ def _inputs(kind: str, batch: int, vocab: int) -> list[torch.Tensor]:
     """Batches to take turns. Small ones stay in L2, as the model's last layer leaves them; large ones do not."""
     nbytes = batch * vocab * (2 if kind == "bf16 logits" else 4)
     room = torch.cuda.get_device_properties(0).L2_cache_size // 2
-    copies = copies_past_l2(nbytes) if nbytes > room else max(1, min(OFFSETS, room // 2 // nbytes))
+    copies = harness.copies_past_l2(nbytes) if nbytes > room else max(1, min(OFFSETS, room // 2 // nbytes))
     if kind in ("flat probs", "equal probs"):
         spread = 0.1 if kind == "flat probs" else 0.0
         return [(spread * torch.randn(batch, vocab, device="cuda")).softmax(-1) for _ in range(copies)]
-    logits = [_real_logits(vocab).roll(-copy * batch, 0)[:batch].clone() for copy in range(copies)]
-    if kind == "shuffled probs":
-        logits = [rows[:, torch.randperm(vocab, device="cuda")] for rows in logits]
-    return logits if kind == "bf16 logits" else [rows.softmax(-1, torch.float32) for rows in logits]
+    real = _real_logits(vocab)
+    logits = [real[rows] for rows in torch.arange(copies * batch, device="cuda").view(copies, batch) % len(real)]
+    if kind != "unshuffled probs":
+        logits = [rows[:, torch.randperm(vocab, device="cuda")].contiguous() for rows in logits]
+    if "logits" in kind:
+        return logits if kind == "bf16 logits" else [rows.float() for rows in logits]
+    return [rows.softmax(-1, torch.float32) for rows in logits]
