@@ -10,8 +10,10 @@ from benchmarks import cuco, drivers, harness, merging, selection, topk_peers
 
 
 def every_driver() -> list[drivers.Driver]:
+    """RAFT's warp sorts take longest to compile, so they come first."""
     for_topk = [driver for shape in selection.SHAPES for driver in topk_peers.drivers(shape)]
-    return list(dict.fromkeys([*cuco.DRIVERS.values(), drivers.PLAIN, merging.CUB, *for_topk]))
+    distinct = dict.fromkeys([*cuco.DRIVERS.values(), drivers.PLAIN, merging.CUB, *for_topk])
+    return sorted(distinct, key=lambda driver: "KS_WARP" not in driver.flags)
 
 
 def main() -> int:

@@ -99,12 +99,20 @@ def attempt(name: str, measure: Callable[[], float]) -> float | None:
         run.absent[name] = str(reason)
     except Exception:
         run.failed[name] = traceback.format_exc()
-        if torch.cuda.is_initialized():
-            torch.rand(
-                1, device="cuda"
-            ).item()  # This raises after a lasting fault: a stray access or a broken capture.
+        if not gpu_works():
+            raise
     run.announce(None)
     return measured
+
+
+def gpu_works() -> bool:
+    """Is false after a fault that lasts as long as the process, such as a stray access or a broken capture."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.rand(1, device="cuda").item()
+    except RuntimeError:
+        return False
+    return True
 
 
 def need(module: str):

@@ -103,6 +103,7 @@ def erase(n, held):
         return time
 
     result, table = against_cuco(measure, held, (keys.dtype, values.dtype))
+    table.clear()
     table.insert(keys, values)
     result.notes[LIMIT] = "our get of the same keys"
     return result.beside(LIMIT, get_time, table, doomed, values[numbers])

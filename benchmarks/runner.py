@@ -35,7 +35,8 @@ class Task:
 
 
 def cases_of(family: str) -> list[harness.Case]:
-    return list(importlib.import_module(f"benchmarks.{family}").cases())
+    """A family is a module of this package, or any module by its full name."""
+    return list(importlib.import_module(family if "." in family else f"benchmarks.{family}").cases())
 
 
 def run_all(tasks: list[Task], options: Options, report: Callable[[Task, dict], None]) -> None:
@@ -65,7 +66,11 @@ def run_all(tasks: list[Task], options: Options, report: Callable[[Task, dict], 
             worker.stop()
 
     with ThreadPoolExecutor(options.jobs) as executor:
-        list(executor.map(work, stretches))
+        try:
+            list(executor.map(work, stretches))
+        finally:  # After an interrupt, no thread takes another task.
+            for stretch in stretches:
+                stretch.clear()
     work(crowded_out)
 
 
@@ -86,8 +91,8 @@ class _Worker:
                 self.pipe.send(task)
                 while self.pipe.poll(self.options.patience):
                     if isinstance(message := self.pipe.recv(), dict):
-                        if "error" in message and task.device == "cuda":
-                            self.stop()  # The GPU may be left in a state that would fail the next case.
+                        if not message.pop("fit"):
+                            self.stop()
                         return message
                     peer = message
             except (EOFError, OSError):
@@ -140,8 +145,8 @@ def _serve(pipe, options: Options, one_thread: bool) -> None:
             if run.peer:  # The peer has left the GPU unusable.
                 raise
             record = {"error": traceback.format_exc()}
-        if "error" not in record and torch.cuda.is_initialized():
+        if (fit := harness.gpu_works()) and torch.cuda.is_initialized():
             free, total = torch.cuda.mem_get_info()
-            if free < total * 0.6:
+            if free < total * 0.6:  # Other processes, JAX and cuCollections need room too.
                 torch.cuda.empty_cache()
-        pipe.send(record | {"seconds": round(time.perf_counter() - start, 1)})
+        pipe.send(record | {"seconds": round(time.perf_counter() - start, 1), "fit": fit})
