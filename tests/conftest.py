@@ -12,6 +12,7 @@ from tests.backends import JaxBackend, NumpyBackend, TorchBackend
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests compile thousands of tiny programs, each to run once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For `shard_map`.
 
 SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 BACKENDS = {

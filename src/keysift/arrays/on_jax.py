@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays import literals, on_numpy, trees, xla
+from keysift.arrays import literals, on_numpy, trees
+from keysift.arrays.jax_calls import compiled, native_dtype
 from keysift.arrays.place import Array, Place
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation, Spec
+from keysift.runtime.operation import Operation
 
 
 @jax.tree_util.register_pytree_node_class
@@ -43,39 +44,9 @@ class _Seeds:
         return cls(*children)
 
 
-def _spec(array: Array) -> Spec:
-    return Spec(tuple(array.shape), on_numpy.dtype_of(array.dtype))
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordinal: int | None, donate: bool) -> Any:
-    """A jitted function of (state, inputs, arrays to wait for) that gives (state, outputs), planned for a GPU."""
-
-    def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
-        arrays = [*state, *inputs]
-        specs = [array if array is None else _spec(array) for array in arrays]
-        call = xla.Call(operation, options, specs, len(state), scalars, ordinal)
-        results = jax.ffi.ffi_call(
-            xla.TARGET,
-            [jax.ShapeDtypeStruct(spec.shape, native_dtype(spec.dtype, "the result")) for spec in call.results],
-            vmap_method="sequential",
-            input_output_aliases={position: position for position in range(len(state))},
-        )(*jax.tree.leaves(arrays), *after, call=np.int64(call.name))
-        outputs = iter(results[len(state) :])
-        return list(results[: len(state)]), [spec and next(outputs) for spec in call.outputs]
-
-    call_operation.__name__ = f"keysift_{operation.name}"
-    return jax.jit(call_operation, donate_argnums=(0,) if donate else ())
-
-
-def native_dtype(dtype: DType, name: str) -> np.dtype[Any]:
-    native = on_numpy.native_dtype(dtype)
-    if jax.dtypes.canonicalize_dtype(native) != native:
-        raise TypeError(
-            f'{name} is {dtype}, which JAX would truncate; call `jax.config.update("jax_enable_x64", True)` '
-            "or use a 32-bit dtype"
-        )
-    return native
+def _in_shard_map() -> bool:
+    """Whether the caller's code runs on each device of a mesh, so that JAX alone decides where arrays go."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -138,7 +109,7 @@ class JaxPlace(Place):
             value = host.copy()  # JAX may read the memory after the caller has changed it.
         elif value.devices() == {self.device}:
             return value
-        return jax.device_put(value, self.device)
+        return jnp.asarray(value) if _in_shard_map() else jax.device_put(value, self.device)
 
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
         if dtype is None:
@@ -168,7 +139,7 @@ class JaxPlace(Place):
         options: Any = (),
         scalars: Sequence[Any] = (),
     ) -> list[Array]:
-        function = _compiled(operation, options, tuple(scalars), self._ordinal, self._owns_state)
+        function = compiled(operation, options, tuple(scalars), self._ordinal, self._owns_state)
         with jax.default_device(self.device):
             state[:], outputs = function(state, [self.detach(array) for array in inputs], self._after)
         return list(outputs)
@@ -266,7 +237,12 @@ def place_of(array: Any, name: str, owns_state: bool = True) -> JaxPlace:
         return place_on(None, owns_state=False)
     devices = array.devices()
     if len(devices) > 1:
-        raise ValueError(f"{name} is sharded over {len(devices)} devices; put it on one with `jax.device_put`")
+        if _in_shard_map():
+            return place_on(None, owns_state=False)
+        raise ValueError(
+            f"{name} is sharded over {len(devices)} devices; put it on one with `jax.device_put`, "
+            "or work on its shards under `jax.shard_map`"
+        )
     return _place(next(iter(devices)), owns_state)
 
 

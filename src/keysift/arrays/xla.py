@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
-import ctypes.util
 import functools
 import itertools
 import sys
@@ -93,9 +92,28 @@ def _get_gpu(ordinal: int) -> Any:
     return get_gpu(ordinal)
 
 
+def _call_named(name: int) -> Call:
+    if name not in _calls:
+        raise RuntimeError(
+            "this program was compiled in another process, and holds only the names of its keysift calls; "
+            "trace the function here with `jax.jit`, whose persistent compilation cache saves the compile"
+        )
+    return _calls[name]
+
+
 def _tape_for(name: int, ordinal: int) -> int:
     with _recording:
-        return _calls[name].tape(ordinal).address
+        return _call_named(name).tape(ordinal).address
+
+
+def _register(handler: Any, platform: str) -> None:
+    try:
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform=platform)
+    except jax.errors.JaxRuntimeError as error:
+        raise RuntimeError(
+            f"JAX {jax.__version__} refused keysift's handler, which is for version {abi.VERSION[0]}.{abi.VERSION[1]} "
+            "of XLA's foreign function interface; upgrade keysift, or install an older JAX"
+        ) from error
 
 
 @functools.cache
@@ -106,12 +124,12 @@ def _register_for_gpus() -> None:
         return
     from keysift.arrays import xla_gpu
 
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(xla_gpu.handler(_tape_for)), platform="CUDA")
+    _register(xla_gpu.handler(_tape_for), "CUDA")
 
 
 @functools.cache
 def _math_library() -> ctypes.CDLL:
-    return ctypes.CDLL(ctypes.util.find_library("m") if sys.platform != "linux" else "libm.so.6")
+    return ctypes.CDLL({"win32": "ucrtbase", "darwin": "libm.dylib"}.get(sys.platform, "libm.so.6"))
 
 
 @functools.cache
@@ -138,7 +156,7 @@ def _handle_on_cpu(address: int) -> int | None:
     frame = abi.Frame.from_address(address)
     try:
         if not abi.answers_metadata(frame):
-            _calls[abi.attribute(frame)].run_on_cpu(frame)
+            _call_named(abi.attribute(frame)).run_on_cpu(frame)
     except BaseException as error:
         return abi.new_error(frame, error)
     return None
@@ -153,4 +171,4 @@ def _finish_queued_work() -> None:
 
 
 _default_float_environment()
-jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handle_on_cpu), platform="cpu")
+_register(_handle_on_cpu, "cpu")

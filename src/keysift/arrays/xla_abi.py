@@ -8,6 +8,8 @@ from typing import Any
 
 _INTERNAL_ERROR = 13
 _METADATA = 1
+VERSION = 0, 4
+"""The newest version that these structures were compared with. XLA refuses a handler whose version it has dropped."""
 
 
 def _struct(**fields: Any) -> Any:
@@ -54,7 +56,9 @@ def answers_metadata(frame: Any) -> bool:
     """Whether XLA only asks what the handler is; if so, it has been told."""
     if not frame.extension or (query := _MetadataQuery.from_address(frame.extension)).type != _METADATA:
         return False
-    query.metadata[0].version, query.metadata[0].traits = frame.api[0].version, 0
+    metadata, theirs = query.metadata[0], frame.api[0].version
+    metadata.version, metadata.traits = theirs, 0
+    metadata.version.major, metadata.version.minor = min(VERSION, (theirs.major, theirs.minor))
     return True
 
 

@@ -26,7 +26,14 @@ def draw_seed() -> int:
     return int.from_bytes(os.urandom(8), "little", signed=True)
 
 
-_SEED_OF_PROCESS = draw_seed()
+class _Unnamed(int):
+    """A number that stays out of a compiled call's name, so that all processes compile the same program."""
+
+    def __repr__(self) -> str:
+        return "unnamed"
+
+
+_SEED_OF_PROCESS = _Unnamed(draw_seed())
 
 
 class Table:

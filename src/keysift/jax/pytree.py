@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from keysift.arrays import Array, Place, as_dtype, on_jax, place_on
 from keysift.container import Container
+from keysift.jax import stamps
 from keysift.storage import pickles
 
 T = TypeVar("T", bound="Immutable")
@@ -23,6 +25,9 @@ class _Static:
     settings: tuple[Any, ...]
     shapes: tuple[tuple[int, ...], ...]
     shell: Container = dataclasses.field(compare=False, repr=False)
+    stamp: int = dataclasses.field(compare=False, repr=False)
+    traced: bool = dataclasses.field(default=False, compare=False, repr=False)
+    """Whether it was split from tracers, so that the leaves that join it are a compiled function's results."""
 
 
 class Immutable:
@@ -36,7 +41,22 @@ class Immutable:
     _MUTABLE: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, lambda self: (self._state, self._static), cls._assemble)
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[tuple[Array, ...], _Static]:
+        traced = self._trace is not None
+        static = self._static if self._static.traced == traced else dataclasses.replace(self._static, traced=traced)
+        return self._state, static
+
+    @classmethod
+    def _unflatten(cls: type[T], static: _Static, state: Sequence[Array]) -> T:
+        if not static.traced and stamps.is_foreign(state[0], static.stamp):
+            raise ValueError(
+                f"these leaves are the state of a container with other dtypes, shapes or capacity than this "
+                f"{cls.__name__}, or of another version of keysift; restore them into one made as theirs was, or use "
+                "`keysift.save` and `keysift.load`, which keep the settings"
+            )
+        return cls._assemble(static, state)
 
     def _create(self, capacity: int, **options: Any) -> None:
         for name, value in options.items():
@@ -49,7 +69,12 @@ class Immutable:
 
     def _absorb(self, container: Container) -> None:
         state, shell = container._arrays(), container._over(container._place, ())
-        self._hold(_Static(container._signature(), tuple(array.shape for array in state), shell), state)
+        settings = container._signature()
+        static = _Static(settings, tuple(array.shape for array in state), shell, stamps.digest(settings[0]))
+        self._hold_stamped(static, state)
+
+    def _hold_stamped(self, static: _Static, state: Sequence[Array]) -> None:
+        self._hold(static, (stamps.write(state[0], static.stamp), *state[1:]))
 
     def _hold(self, static: _Static, state: Sequence[Array]) -> None:
         self._static, self._state = static, tuple(state)
@@ -67,6 +92,8 @@ class Immutable:
             raise ValueError(
                 f"this {type(self).__name__} is batched, or its leaves were changed; call a batch under `jax.vmap`"
             )
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._state):
+            raise TypeError(f"this {type(self).__name__} has shapes but no contents, as `jax.eval_shape` leaves it")
         state = [array if isinstance(array, jax.Array) else jax.numpy.asarray(array) for array in self._state]
         place = on_jax.place_of(state[0], "the container", owns_state=False)
         return self._static.shell._over(place.after(after), state)
@@ -114,9 +141,15 @@ class Immutable:
         return int(self.size)
 
     def __repr__(self) -> str:
-        if not self._is_whole() or isinstance(self._state[0], jax.core.Tracer):
-            return f"jax.{type(self).__name__}(capacity={self.capacity}, traced or batched)"
-        return f"jax.{self._open()!r}"
+        leaf = self._state[0]
+        if not self._is_whole() or self._trace is not None or not isinstance(leaf, jax.Array | np.ndarray):
+            why = "traced or batched"
+        elif isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1):
+            why = "donated or on several devices"
+        else:
+            with jax.core.eval_context():
+                return f"jax.{self._open()!r}"
+        return f"jax.{type(self).__name__}(capacity={self.capacity}, {why})"
 
     @property
     def size(self) -> Array:
@@ -145,7 +178,9 @@ class Immutable:
 
     def clear(self: T) -> T:
         """An empty container of the same kind. Does not wait for the GPU."""
-        return self._write("clear")[0]
+        cleared = self._write("clear")[0]
+        cleared._hold_stamped(self._static, cleared._state)
+        return cleared
 
     def to(self: T, device: Any) -> T:
         """A copy on a device. Waits for the GPU.

@@ -1,0 +1,43 @@
+"""A mark in a state that says what it is the state of.
+
+All states are int32 arrays, so a library that restores a pytree by its leaves' shapes and dtypes cannot tell a map of
+integers from one of floats. The stamp is the last two words of the 256-byte header with which every state begins.
+Kernels do not read it. A state without one, as version 0.1.0 made them, is taken on trust.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from keysift.arrays import Array
+
+_START, _END = 62, 64
+_MAGIC = int.from_bytes(b"sift", "little")
+
+
+def digest(layout: Any) -> int:
+    return zlib.crc32(repr(layout).encode()) >> 1
+
+
+def write(leaf: Array, stamp: int) -> Array:
+    return jax.lax.dynamic_update_slice(leaf, np.array([_MAGIC, stamp], np.int32), (_START,))
+
+
+def is_foreign(leaf: Any, stamp: int) -> bool:
+    """Whether a state's first leaf, or a batch of them, is seen to have another stamp. Waits for the device."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
+        return False
+    if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END:
+        return False
+    if isinstance(leaf, np.ndarray):
+        words = leaf[..., _START:_END]
+    elif leaf.is_deleted() or (shard := leaf.addressable_data(0)).shape[-1] != leaf.shape[-1]:
+        return False
+    else:
+        with jax.core.eval_context():
+            words = jax.device_get(jax.lax.slice_in_dim(shard, _START, _END, axis=-1))
+    return bool(((words[..., 0] == _MAGIC) & (words[..., 1] != stamp)).any())
