@@ -1,9 +1,11 @@
 """Hash maps, merges, priority queues, top-k and sampling for PyTorch, NumPy and JAX, on GPU and CPU."""
 
 import importlib as _importlib
+from types import FunctionType as _FunctionType
 from types import ModuleType as _ModuleType
 
 from keysift.errors import FormatError, FrozenError
+from keysift.errors import refuse_torchscript as _refuse_torchscript
 from keysift.hashing import Found, HashMap, Indexer, unique
 from keysift.merging import Merged, merge, merge_by_key
 from keysift.queueing import Popped, PriorityQueue
@@ -40,6 +42,9 @@ __all__ = [
 ]
 
 _allow_in_torch_load()
+for _public in map(globals().get, __all__):
+    if isinstance(_public, _FunctionType):
+        vars(_public)["__prepare_scriptable__"] = _refuse_torchscript
 
 
 def __getattr__(name: str) -> _ModuleType:

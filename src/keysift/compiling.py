@@ -1,4 +1,4 @@
-"""Containers under `torch.compile`.
+"""Containers under `torch.compile`, `torch.export` and `make_fx`.
 
 A traced call becomes the operator `call`, which runs the ordinary method, lock and growth included, and finds the
 container by a one-element tensor, its handle. The state is no input of the graph, so growth recompiles nothing.
@@ -8,15 +8,20 @@ container by a one-element tensor, its handle. The state is no input of the grap
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from keysift.arrays import Array, trees
+from keysift.arrays.locate import is_compiling
 from keysift.arrays.on_torch import TorchPlace
+from keysift.arrays.on_torch_traced import require_traceable
 from keysift.arrays.torch_calls import SCHEMA, pack, unpack
 from keysift.container import BY_HANDLE
+from keysift.errors import refuse_torchscript
 from keysift.hashing import Found, HashMap
 from keysift.queueing import Popped, PriorityQueue
 from keysift.runtime.dtypes import BOOL, INT64
@@ -30,7 +35,12 @@ _LIBRARY.define("commit(Tensor(a!) handle, Tensor receipt) -> ()", tags=_TAGS)
 
 def _call(handle: Array, form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
     name, arguments, keywords, specs, device = unpack(form, tensors, integers, floats)
-    container = BY_HANDLE[int(handle)]
+    container = BY_HANDLE.get(int(handle))
+    if container is None:
+        raise RuntimeError(
+            f"this program calls `{name}` on a keysift container that is gone, or lives in the process that exported "
+            "it; save the model's `state_dict` or the container itself, load that here, and export again"
+        )
     member = getattr(container, name)
     results = trees.flatten(member(*arguments, **keywords) if callable(member) else member)[0]
     place = TorchPlace(torch.device(device))
@@ -56,18 +66,41 @@ for _name, _real, _fake in (("call", _call, _call_fake), ("commit", _commit, _co
     torch.library.register_fake(f"keysift::{_name}", _fake, lib=_LIBRARY)
 
 
-@torch.compiler.disable
-def _break_graph(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """This call waits for the GPU, or its container's dtypes are not settled."""
-    return method(*arguments, **keywords)
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+@torch._disable_dynamo
+def _break_graph(method: Callable[..., Any], container: Any, *arguments: Any, **keywords: Any) -> Any:
+    """This call waits for the GPU, or its container's dtypes are not settled.
+
+    Only Dynamo can leave a gap in its graph. For other tracers the call must have nothing to do with theirs.
+    """
+    if not is_compiling():
+        return method(container, *arguments, **keywords)
+    name, leaves = method.__name__, trees.flatten((*arguments, *keywords.values()))[0]
+    if any(isinstance(leaf, torch.Tensor) for leaf in leaves) or (container._handle is not None and name[0] != "_"):
+        unsettled = ", until the container holds tensors of known dtypes," if name in _RESULTS else ""
+        require_traceable(f"{type(container).__name__}.{name}{unsettled}")
+    with _unrecorded():
+        return method(container, *arguments, **keywords)
 
 
 def trace(container: Any, name: str, method: Any, guarded: Any, arguments: Any, keywords: Any) -> Any:
-    """What Dynamo sees in place of a container's method, which `guarded` runs under the lock."""
+    """What a tracer sees in place of a container's method, which `guarded` runs under the lock."""
     if name == "index_select" and keywords.get("default") is not None:
         return method(container, *arguments, **keywords)  # A `lookup`, and differentiable PyTorch calls.
     if name not in _RESULTS or container._handle is None or not _has_dtypes(container):
         return _break_graph(guarded, container, *arguments, **keywords)
+    if torch.jit.is_tracing():
+        refuse_torchscript()
     packed, assemble = operator_arguments(container, name, arguments, keywords)
     receipt, *results = torch.ops.keysift.call(*packed)
     torch.ops.keysift.commit(container._handle, receipt)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
+import os
 import sys
 import threading
 import weakref
@@ -24,8 +24,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 BY_HANDLE: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()
-"""The PyTorch containers, as compiled graphs find them."""
-_handle_numbers = itertools.count()
+"""The PyTorch containers, as compiled graphs find them. A handle is random, so it means nothing in another process."""
 
 
 def reads(method: Method) -> Method:
@@ -111,7 +110,11 @@ class Container(ABC):
         if self._library == "torch" and self._handle is None:
             from keysift.arrays.on_torch import new_handle
 
-            number = next(_handle_numbers)
+            if is_compiling():
+                from keysift.arrays.on_torch_traced import require_traceable
+
+                require_traceable(f"making a PyTorch {type(self).__name__}")
+            number = int.from_bytes(os.urandom(8), "little", signed=True)
             BY_HANDLE[number], self._handle = self, new_handle(number)
             pickles.send_as_bytes(type(self))
 

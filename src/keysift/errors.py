@@ -1,5 +1,7 @@
 """The errors that keysift adds to Python's own."""
 
+from typing import NoReturn
+
 
 class FrozenError(RuntimeError):
     """A write to a frozen container. Call `unfreeze()` first."""
@@ -7,3 +9,11 @@ class FrozenError(RuntimeError):
 
 class FormatError(ValueError):
     """A file or pickle that is damaged, not keysift's, or from a newer release."""
+
+
+def refuse_torchscript() -> NoReturn:
+    """Also serves as `__prepare_scriptable__`, which `torch.jit.script` calls on each function and module."""
+    raise RuntimeError(
+        "TorchScript (`torch.jit.trace`, `torch.jit.script`, `torch.onnx.export(dynamo=False)`) cannot hold keysift's "
+        "calls; use `torch.compile` or `torch.export`"
+    )

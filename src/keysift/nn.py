@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from keysift import compiling  # noqa: F401 (registers the operators that exported programs call)
 from keysift.arrays import as_count, as_dtype, place_of, place_on, take_mask
 from keysift.arrays.place import untraced
 from keysift.distributed.team import Team
+from keysift.errors import refuse_torchscript
 from keysift.hashing import Indexer
 from keysift.selection import TopK, segment_topk
 
@@ -23,6 +25,8 @@ class SegmentTopK(torch.nn.Module):
     >>> ks.nn.SegmentTopK(2)(torch.tensor([0, 3, 4]), torch.tensor([2.0, 9.0, 4.0, 7.0])).indices.tolist()
     [[1, 2], [3, -1]]
     """
+
+    __prepare_scriptable__ = staticmethod(refuse_torchscript)
 
     def __init__(self, k: int) -> None:
         super().__init__()
@@ -50,6 +54,8 @@ class IdLookup(torch.nn.Module):
     >>> lookup.eval()(torch.tensor([10, 55])).tolist()
     [1, 100]
     """
+
+    __prepare_scriptable__ = staticmethod(refuse_torchscript)
 
     def __init__(self, capacity: int, *, key_dtype: Any = torch.int64, process_group: Any = None) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ def place_of(value: Any, name: str) -> Place:
     """Where an argument lives. Lists, numbers and pandas Series count as NumPy."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        if torch.compiler.is_dynamo_compiling() or (type(value) is not torch.Tensor and _is_symbolic(torch, value)):
+        if _is_tracing(torch) or (type(value) is not torch.Tensor and _is_symbolic(torch, value)):
             from keysift.arrays.on_torch_traced import TracedTorchPlace
 
             return TracedTorchPlace(value.device, name)
@@ -37,9 +37,19 @@ def place_of(value: Any, name: str) -> Place:
 
 
 def is_compiling() -> bool:
-    """True only in code that Dynamo is tracing."""
+    """Whether one of PyTorch's tracers is following the caller."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    return torch is not None and _is_tracing(torch)
+
+
+def _is_tracing(torch: Any) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if not (torch.utils._python_dispatch._is_in_torch_dispatch_mode or torch._C._is_tracing()):
+        return False
+    from keysift.arrays.on_torch_traced import is_recording
+
+    return is_recording()
 
 
 def _is_symbolic(torch: Any, tensor: Any) -> bool:

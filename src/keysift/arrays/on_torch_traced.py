@@ -1,4 +1,4 @@
-"""PyTorch tensors under `torch.compile`, where every operation becomes a call of one registered operator."""
+"""PyTorch tensors under a tracer, where every operation becomes a call of one registered operator."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 from keysift.arrays import literals, on_torch, torch_calls
 from keysift.arrays.on_torch import TorchPlace
 from keysift.arrays.place import Array
+from keysift.errors import refuse_torchscript
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
 from keysift.runtime.operation import Operation
@@ -36,10 +37,33 @@ LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
 
 
+def is_recording() -> bool:
+    """Whether a tracer that watches operators, and so cannot see a kernel's launch, is at work in this thread.
+
+    Those are `torch.export`, `make_fx`, fake tensors and `torch.jit.trace`.
+    """
+    keys = torch._C._TorchDispatchModeKey
+    modes = (
+        *map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE)),
+        torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY),
+    )
+    return torch.jit.is_tracing() or any(mode is not None for mode in modes)
+
+
+def require_traceable(what: str) -> None:
+    """Raises under a tracer other than Dynamo, which can break its graph around such a call."""
+    if is_recording():
+        if torch.jit.is_tracing():
+            refuse_torchscript()
+        raise RuntimeError(f"{what} cannot be exported or traced; do that outside the traced function")
+
+
 class TracedTorchPlace(TorchPlace):
     """Dynamo traces these methods, so they keep to what it can follow."""
 
     def __init__(self, device: torch.device, name: str) -> None:
+        if torch.jit.is_tracing():
+            refuse_torchscript()
         on_torch.require_supported(device, name)
         self.device = device
         self.on_gpu = device.type == "cuda"
@@ -78,7 +102,7 @@ class TracedTorchPlace(TorchPlace):
         outputs = list(torch.ops.keysift.run(*torch_calls.pack((operation.name, options, tuple(inputs), scalars))))
         return [None if spec is None else outputs.pop(0) for spec in specs]
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # Unlike `torch.compiler.disable`, it does not import Dynamo.
     def update(
         self,
         operation: Operation,
@@ -88,6 +112,7 @@ class TracedTorchPlace(TorchPlace):
         scalars: Sequence[Any] = (),
     ) -> list[Array]:
         """Only calls that wait anyway get here, so this may break the graph."""
+        require_traceable("`unique`, like any call that waits for the GPU,")
         return on_torch.place_on(self.device).update(operation, state, inputs, options, scalars)
 
     def is_traced(self, array: Array) -> bool:
