@@ -39,8 +39,12 @@ def equal_to(expected):
     return check
 
 
-def peer_merge(a, b):
-    return need("xtructure.bgpq.merge_split").merge_arrays_parallel(a, b)
+def peer_merge():
+    """Imports xtructure at once: under `jit`, its constants would become tracers."""
+    load_jax()
+    module = functools.partial(need, "xtructure.bgpq.merge_split")
+    attempt("xtructure", module)
+    return lambda a, b: module().merge_arrays_parallel(a, b)
 
 
 def concatenate(a, b):
@@ -61,7 +65,7 @@ def merge(n):
     def limit(a, b):
         return concatenate(a, b), load_jax().numpy.arange(2 * n)
 
-    functions = {OURS: ks.merge, "xtructure": peer_merge, "lax.sort": sort_both, LIMIT: limit}
+    functions = {OURS: ks.merge, "xtructure": peer_merge(), "lax.sort": sort_both, LIMIT: limit}
     return jit_times(functions, inputs, equal_to(expected))
 
 
@@ -80,7 +84,7 @@ def merge_by_key(n):
 
     functions = {
         OURS: ks.merge_by_key,
-        "xtructure": functools.partial(then_gather, peer_merge),
+        "xtructure": functools.partial(then_gather, peer_merge()),
         "lax.sort": functools.partial(then_gather, sort_both),
         LIMIT: lambda a, a_values, b, b_values: concatenate((a, a_values), (b, b_values)),
     }

@@ -91,9 +91,13 @@ def on_gpu(kind: str, setting: Setting, batch: int, vocab: int) -> Result:
     our_time = timers({OURS: lambda x, offset: ours(x, *given, seed=1, offset=offset)}, inputs, probs)[OURS]
     result = Result({OURS: our_time()}).beside_best(flashinfer.NAME, ways)
     if kind == "probs" and vocab == VOCAB and given:
-        check(by_sorting(probs, top_k, top_p), probs, top_k, top_p)
-        result.beside(SORT, gpu_time, lambda: by_sorting(probs, top_k, top_p))
+        result.beside(SORT, sorting_time, probs, top_k, top_p)
     return result.beside(LIMIT, copy_time, inputs[0].nbytes, len(inputs))
+
+
+def sorting_time(*arguments: torch.Tensor) -> float:
+    check(by_sorting(*arguments), *arguments)
+    return gpu_time(lambda: by_sorting(*arguments))
 
 
 def with_logprobs(batch: int) -> Result:
