@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 ENVIRONMENT := $(if $(filter .venv/%,$(PYTHON)),.venv/ready)
 export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-emulated test-hard test-sanitizer benchmarks
+.PHONY: demo test test-oldest test-emulated test-hard test-sanitizer benchmarks
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/ngram.py
@@ -13,6 +13,11 @@ test: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -m pytest -q -n auto
+	$(if $(ENVIRONMENT),$(MAKE) test-oldest)
+
+# The manual's NumPy code, on the oldest versions that pyproject.toml admits.
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m tests.manual
 
 test-emulated: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -q -n auto --emulate -k emulated
@@ -29,4 +34,9 @@ benchmarks: $(ENVIRONMENT)
 .venv/ready: pyproject.toml constraints.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-oldest/ready: tests/oldest.txt
+	python3 -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --requirement tests/oldest.txt
 	touch $@

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from tests.manual import PAGES, assert_examples_hold, run_page
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts)
     for path in sorted((ROOT / "src").rglob("*.py"))
@@ -19,23 +19,19 @@ WITH_EXAMPLES = [
 ]
 
 
-def assert_examples_hold(test):
-    assert doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test, clear_globs=False).failed == 0
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
-    for language, block in re.findall(r"^```(python|pycon)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        if language == "pycon" or block.startswith(">>>"):
-            test = doctest.DocTestParser().get_doctest(block, names, page.name, str(page), 0)
-            assert_examples_hold(test)
-            names = test.globs
-        else:
-            exec(compile(block, page.name, "exec"), names)
+    text = page.read_text(encoding="utf-8")
+    run_page(page)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
+
+
+def test_the_oldest_versions_that_are_tested_are_those_declared():
+    declared = re.search(r"^dependencies = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    for name, version in re.findall(r'"([\w-]+)>=([\d.]+)"', declared):
+        assert f"\n{name}=={version}.0" in (ROOT / "tests" / "oldest.txt").read_text()
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

@@ -41,7 +41,7 @@ def test_four_ranks_save_and_fewer_load(tmp_path):
     manifest = json.loads(path.read_text())
     first = manifest["pieces"][0]
     for change, message in [
-        ({"version": 2}, "upgrade"),
+        ({"version": 99}, "upgrade"),
         ({"pieces": [first, first]}, "distinct"),
         ({"pieces": [[first[0], 1]]}, "should hold 1 entries"),
         ({"pieces": [["../ix/keysift.json", 1]]}, "no piece"),

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from keysift.arrays.on_numpy import NumpyPlace, address_of
+from keysift.arrays.place import EMPTY_ADDRESS
 from keysift.runtime import cache, nvrtc
 from keysift.runtime.gpu import Gpu, Kernel
 
@@ -107,7 +108,8 @@ class EmulatedPlace(NumpyPlace):
         plan = operation.plan(self.gpu, options, *specs)
         workspace = self.empty((plan.workspace,), self.dtype(np.uint8()))
         arrays = [workspace, *inputs, *outputs]
-        plan.launch(0, *[0 if array is None or not array.size else address_of(array) for array in arrays], *scalars)
+        addresses = [0 if array is None else address_of(array) if array.size else EMPTY_ADDRESS for array in arrays]
+        plan.launch(0, *addresses, *scalars)
         for position, array in enumerate(arrays):
             assert guards_intact(array), f"{operation} wrote outside array {position} (0 is the workspace)"
         return outputs

@@ -201,7 +201,7 @@ def test_a_bad_first_write_settles_nothing(backend):
         (ValueError, {"grow": False}),
         (ValueError, {"capacity": -1}),
         (TypeError, {"capacity": 1.5}),
-        (TypeError, {"key_dtype": bool}),
+        (TypeError, {"key_dtype": complex}),
         (TypeError, {"value_dtype": "complex64"}),
         (ValueError, {"key_shape": (0,)}),
     ],

@@ -129,7 +129,7 @@ def test_unique(backend):
         backend.assert_same(result, np.array(expected))
     backend.assert_same(ks.unique(backend.array([], "i8")), np.array([], "i8"))
     with pytest.raises(TypeError, match="keys must hold"):
-        ks.unique(backend.array([True]))
+        ks.unique(backend.array([1j]))
 
 
 def test_unique_rows_equal_numpy_reordered(backend, rng):

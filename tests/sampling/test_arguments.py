@@ -111,7 +111,7 @@ def test_graph_replays_draw_anew_and_read_their_seeds(torch_backend):
     [
         ({"top_k": 5.0}, TypeError, "top_k must be an integer"),
         ({"top_k": True}, TypeError, "top_k must be an integer"),
-        ({"top_k": None}, TypeError, "top_k must be an integer"),
+        ({"offset": None}, TypeError, "offset must be an integer"),
         ({"top_k": [1.0] * 6}, TypeError, "top_k must be an integer"),
         ({"top_k": np.ones(6)}, TypeError, "top_k must hold integers"),
         ({"top_k": np.ones(5, int)}, ValueError, r"top_k must be a scalar or have the shape \(6,\)"),
@@ -121,7 +121,7 @@ def test_graph_replays_draw_anew_and_read_their_seeds(torch_backend):
         ({"top_p": np.ones(6, bool)}, TypeError, "top_p must hold numbers"),
         ({"top_p": np.nan}, ValueError, "top_p must be a number, got NaN"),
         ({"min_p": np.float32("nan")}, ValueError, "min_p must be a number, got NaN"),
-        ({"temperature": None}, TypeError, "temperature must be a number"),
+        ({"temperature": "hot"}, TypeError, "temperature must be a number"),
         ({"seed": 1.5}, TypeError, "seed must be an integer"),
         ({"seed": 2**64}, ValueError, "seed must fit in 64 bits"),
         ({"seed": 1, "generator": np.random.default_rng(0)}, ValueError, "seed and generator"),
@@ -145,3 +145,10 @@ def test_bad_values(backend):
         ks.filter_logits(backend.array(1, np.float32))
     with pytest.raises(ValueError, match="at most 8388608"):
         ks.sample(backend.array(np.zeros((0, 2**23 + 1), np.float16)), seed=0)
+
+
+def test_none_switches_a_filter_off(backend):
+    rows = np.array([[1, 3, 2], [1, 3, 2]], np.float32)
+    backend.assert_same(ks.filter_logits(backend.array(rows), None, None, temperature=None, min_p=None), rows)
+    filtered = ks.filter_logits(backend.array(rows), [None, 1], [None, 0.5], temperature=[None, 2])
+    backend.assert_same(filtered, [[1, 3, 2], [-np.inf, 1.5, -np.inf]])

@@ -50,7 +50,7 @@ def test_foreign_files(tmp_path):
 @pytest.mark.parametrize(
     ("header", "settings", "contents", "message"),
     [
-        ({"version": 2}, {}, {}, "version 2.*upgrade"),
+        ({"version": 99}, {}, {}, "version 99.*upgrade"),
         ({"container": "Popen"}, {}, {}, "Popen"),
         ({"library": "os"}, {}, {}, "library"),
         ({"settings": {}}, {}, {}, "missing"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
 import numpy as np
 
-from keysift.arrays.literals import is_literal
+from keysift.arrays import columns, remedies
+from keysift.arrays.literals import MAX_COUNT, is_literal
 from keysift.arrays.locate import place_of
 from keysift.arrays.place import Array, Place
 from keysift.runtime.dtypes import BOOL, DType
@@ -24,10 +26,12 @@ def as_integer(value: Any, name: str) -> int:
     raise TypeError(f"{name} must be an integer, got {type(value).__name__} {value!r}")
 
 
-def as_count(value: Any, name: str) -> int:
+def as_count(value: Any, name: str, sizes_memory: bool = True) -> int:
     count = value if type(value) is int else as_integer(value, name)
     if count < 0:
         raise ValueError(f"{name} must be 0 or more, got {count}")
+    if count > MAX_COUNT and sizes_memory:
+        raise ValueError(f"{name} must be at most {MAX_COUNT:,}, as no memory holds more; got {count:,}")
     return count
 
 
@@ -42,19 +46,23 @@ def as_flag(value: Any, name: str) -> bool:
 def as_shape(value: Any, name: str) -> tuple[int, ...]:
     """A tuple of lengths, or one length."""
     lengths = value if isinstance(value, tuple | list) else (value,)
-    return tuple(as_count(length, f"each length in {name}") for length in lengths)
+    shape = tuple(as_count(length, f"each length in {name}") for length in lengths)
+    as_count(math.prod(shape), f"the product of {name}")
+    return shape
 
 
 def require_numbers(dtype: DType, name: str) -> None:
     if not dtype.is_number:
-        raise TypeError(f"{name} must hold integers, float16, bfloat16, float32 or float64, got {dtype}")
+        remedy = remedies.for_dtype(dtype.native)
+        raise TypeError(f"{name} must hold integers, float16, bfloat16, float32 or float64, got {dtype}; {remedy}")
 
 
 def take_mask(place: Place, mask: Any, batch: tuple[int, ...]) -> Array | None:
     if mask is None:
         return None
-    mask = place.take(mask, "mask", BOOL if is_literal(mask) else None)
+    given, mask = mask, place.take(mask, "mask", BOOL if is_literal(mask) else None)
     if place.dtype(mask) is not BOOL:
+        columns.refuse_nulls(given, "mask", BOOL)
         raise TypeError(f"mask must be bool, got {place.dtype(mask)}")
     if tuple(mask.shape) != batch:
         raise ValueError(f"mask must have the batch's shape {batch}, got shape {tuple(mask.shape)}")

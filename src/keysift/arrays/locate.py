@@ -16,7 +16,7 @@ _torch_places: dict[Any, Place] = {}
 
 
 def place_of(value: Any, name: str) -> Place:
-    """Where an argument lives. Lists, numbers and pandas Series count as NumPy."""
+    """Where an argument lives. Lists, numbers, columns and frames count as NumPy."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if _is_tracing(torch) or (type(value) is not torch.Tensor and _is_symbolic(torch, value)):
@@ -53,8 +53,12 @@ def _is_tracing(torch: Any) -> bool:
 
 
 def _is_symbolic(torch: Any, tensor: Any) -> bool:
-    """Whether a subclass may have no memory of its own, as the fake tensors of `torch.export` have none."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    """Whether a subclass is one that `torch.export` or `make_fx` traces with, or wraps such."""
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return False
+    from torch._subclasses import fake_tensor, functional_tensor
+
+    return isinstance(tensor, functional_tensor.FunctionalTensor) or fake_tensor.is_fake(tensor)
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:

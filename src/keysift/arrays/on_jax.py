@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays import literals, on_numpy, trees
+from keysift.arrays import literals, on_numpy, remedies, trees
 from keysift.arrays.jax_calls import compiled, native_dtype
 from keysift.arrays.place import Array, Place
 from keysift.runtime import dtypes
@@ -105,6 +105,8 @@ class JaxPlace(Place):
             return value
         if not isinstance(value, jax.Array):
             host = on_numpy.to_host(value, name)
+            if remedy := remedies.for_dtype(host.dtype, ""):
+                raise TypeError(f"{name} is {host.dtype}, which JAX has no dtype for; {remedy}")
             native_dtype(on_numpy.dtype_of(host.dtype), name)
             value = host.copy()  # JAX may read the memory after the caller has changed it.
         elif value.devices() == {self.device}:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from keysift.arrays import columns, remedies
 from keysift.arrays.place import Array, Place, row_stride, run_on_host, untraced
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
@@ -27,7 +28,7 @@ def dtype_of(native: np.dtype[Any]) -> DType:
 def native_dtype(dtype: DType) -> np.dtype[Any]:
     if isinstance(dtype.native, np.dtype):
         return dtype.native
-    if not hasattr(np, dtype.name):
+    if dtype.name not in np.sctypeDict:
         try:
             import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16 and the 8-bit floats)
         except ImportError as error:
@@ -38,22 +39,39 @@ def native_dtype(dtype: DType) -> np.dtype[Any]:
 @untraced
 def to_host(value: Any, name: str) -> NDArray[Any]:
     """Any library's array as a contiguous, aligned NumPy array in this machine's byte order."""
-    if type(value) is not np.ndarray:
-        from keysift.arrays.locate import place_of
-
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            raise TypeError(f"{name} has masked entries, which would be read as data; fill or drop them first")
-        if getattr(value, "hasnans", False) and getattr(value.dtype, "kind", "") in "iub":
-            raise ValueError(f"{name} has missing entries, which integers cannot hold; fill or drop them first")
-        given, value = value, place_of(value, name).to_numpy(value)
-        if value.ndim == 0 and not hasattr(given, "shape") and not isinstance(given, complex):
-            raise TypeError(f"{name} must be an array, a list or a number, got {type(given).__name__}")
-    array: NDArray[Any] = value
+    array: NDArray[Any] = value if type(value) is np.ndarray else _as_ndarray(value, name)
     if array.dtype.hasobject:
-        raise TypeError(f"{name} must hold numbers, got Python objects; convert it to a numeric dtype first")
+        remedy = remedies.for_object(array.flat[0] if array.size else 0)
+        raise TypeError(f"{name} must hold numbers, got Python objects; {remedy}")
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _as_ndarray(value: Any, name: str) -> NDArray[Any]:
+    from keysift.arrays.locate import place_of
+
+    place = place_of(value, name)
+    if place.library != "numpy":
+        if place.is_traced(value):
+            raise TypeError(f"{name} is being traced and has no data, but this call needs it as a NumPy array")
+        return place.to_numpy(place.plain(value, name))
+    if isinstance(value, np.ma.MaskedArray) and _has_masked(value):
+        raise TypeError(f"{name} has masked entries, which would be read as data; fill or drop them first")
+    if (array := columns.read(value, name)) is not None:
+        return array
+    array = np.asarray(value)
+    is_foreign = array.dtype.hasobject and not isinstance(value, np.ndarray)
+    if array.ndim == 0 and (is_foreign or not (hasattr(value, "shape") or isinstance(value, complex))):
+        raise TypeError(
+            f"{name} must be an array, a list or a number, got {type(value).__name__}; {remedies.for_object(value)}"
+        )
+    return array
+
+
+def _has_masked(array: Any) -> bool:
+    """A structured array's mask has a byte for each field."""
+    return bool(np.ascontiguousarray(np.ma.getmask(array)).view(np.uint8).any())
 
 
 def address_of(array: NDArray[Any]) -> int:
@@ -126,6 +144,9 @@ class NumpyPlace(Place):
         else:
             table[rows] = values
         return table
+
+    def ignoring_overflow(self) -> Any:
+        return np.errstate(all="ignore")
 
     def argsort(self, array: Array) -> Array:
         return np.argsort(array, kind="stable")

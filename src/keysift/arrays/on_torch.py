@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
-from keysift.arrays import on_numpy
+from keysift.arrays import on_numpy, remedies, torch_memory
 from keysift.arrays.place import Array, Place, row_stride, run_on_host
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
@@ -31,6 +33,19 @@ def _like(tensor: Array, original: Array) -> Array:
     return tensor if tensor.dtype == original.dtype else tensor.view(original.dtype)
 
 
+def _is_plain(tensor: Array) -> bool:
+    """The quick test that nearly every `torch.Tensor` passes; `torch_memory.as_plain` looks into the others.
+
+    Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
+    """
+    if is_dynamo_compiling():
+        return True
+    try:
+        return tensor.data_ptr() > 16 * tensor.storage_offset() and not (tensor.is_neg() or tensor.is_nested)
+    except RuntimeError:
+        return False
+
+
 class TorchPlace(Place):
     """Tensors in host memory, and the base of the other PyTorch places."""
 
@@ -40,36 +55,36 @@ class TorchPlace(Place):
         self.device = device
 
     def take(self, value: Any, name: str, dtype: DType | None = None) -> Array:
-        if (
-            type(value) is torch.Tensor
-            and value.device == self.device
-            and (dtype is None or _DTYPES.get(value.dtype) is dtype)
-            and value.layout is torch.strided
-            and value.is_contiguous()
-            and (torch.compiler.is_dynamo_compiling() or not (value.is_conj() or value.is_neg()))
-        ):
-            return value
+        if type(value) is Tensor and value.device == self.device:
+            given = _DTYPES.get(value.dtype)
+            if given and (dtype is None or given is dtype) and _is_plain(value) and value.is_contiguous():
+                return value
         return super().take(value, name, dtype)
 
     def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
-        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_contiguous():
-            stride = row_stride(value.shape, value.stride())
-            if stride is not None and value.device == self.device and not value.is_neg():
+        if type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value):
+            if value.is_contiguous():
+                return value, value.shape[-1] if value.ndim else 1
+            if (stride := row_stride(value.shape, value.stride())) is not None:
                 return value, stride
         return super().take_rows(value, name)
 
+    def plain(self, array: Array, name: str) -> Array:
+        if is_dynamo_compiling() or (type(array) is Tensor and array.dtype in _DTYPES and _is_plain(array)):
+            return array
+        return torch_memory.as_plain(array, name)
+
     def _adopt(self, value: Any, name: str) -> Array:
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, Tensor):
             return self._from_numpy(on_numpy.to_host(value, name), name)
-        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            raise TypeError(f"{name} must be a plain dense tensor, got a sparse, nested or quantized one")
         place_of(value, name)
-        return value.to(self.device).resolve_conj().resolve_neg().contiguous()
+        return self.plain(value, name).to(self.device).resolve_conj().resolve_neg().contiguous()
 
     def _from_numpy(self, array: NDArray[Any], name: str) -> Array:
         native = getattr(torch, array.dtype.name, None)
         if not isinstance(native, torch.dtype):
-            raise TypeError(f"{name} is {array.dtype}, which PyTorch has no dtype for")
+            remedy = remedies.for_dtype(array.dtype, "convert it to a numeric dtype first")
+            raise TypeError(f"{name} is {array.dtype}, which PyTorch has no dtype for; {remedy}")
         if array.size == 0:
             return torch.empty(array.shape, dtype=native, device=self.device)
         raw = (array if array.flags.writeable else array.copy()).reshape(-1).view(np.uint8)
@@ -91,7 +106,7 @@ class TorchPlace(Place):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
-        return run_on_host(operation, options, inputs, scalars, self, torch.Tensor.data_ptr)
+        return run_on_host(operation, options, inputs, scalars, self, torch_memory.address_of)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return torch.empty(shape, dtype=self.native(dtype), device=self.device)
@@ -132,6 +147,9 @@ class TorchPlace(Place):
     def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
         _signed(table).index_put_((rows,), _signed(values), accumulate)
         return table
+
+    def row_max(self, array: Array) -> Array:
+        return array.amax(-1, keepdim=True)
 
     def argsort(self, array: Array) -> Array:
         return torch.argsort(array, stable=True)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from keysift.arrays.on_torch import TorchPlace
-from keysift.arrays.place import Array
+from keysift.arrays.place import EMPTY_ADDRESS, Array
+from keysift.arrays.torch_memory import address_of
 from keysift.runtime.driver import get_gpu
 from keysift.runtime.dtypes import to_signed
 from keysift.runtime.operation import Operation
@@ -90,7 +91,10 @@ class TorchCudaPlace(TorchPlace):
                 addresses.append(0)
             else:
                 key += tensor.dtype, tensor.shape
-                addresses.append(tensor.data_ptr())
+                try:
+                    addresses.append(tensor.data_ptr() or address_of(tensor))
+                except RuntimeError:
+                    addresses.append(address_of(tensor))
         stream = _current_stream(self._index)
         launch, allocations, scratch, needs_all = self._prepared.get(tuple(key)) or self._prepare(key, inputs, None)
         if needs_all and (limit := self._streams.limit_of(stream)):
@@ -100,7 +104,7 @@ class TorchCudaPlace(TorchPlace):
         for allocation in allocations:
             output = allocation and _allocate(*allocation)
             outputs.append(output)
-            addresses.append(output.data_ptr() if allocation else 0)  # type: ignore[union-attr]
+            addresses.append(output.data_ptr() or EMPTY_ADDRESS if allocation else 0)  # type: ignore[union-attr]
         # PyTorch reuses freed memory in stream order, so the workspace may be dropped while kernels are queued.
         workspace = scratch and _allocate(*scratch)
         launch(stream, workspace.data_ptr() if scratch else 0, *addresses, *scalars)  # type: ignore[union-attr]

@@ -22,7 +22,8 @@ LIBRARY.define(f"run({torch_calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_com
 
 def _run(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
     place = on_torch.place_of(tensors[0], "input")
-    name, options, inputs, scalars = torch_calls.unpack(form, [t.contiguous() for t in tensors], integers, floats)
+    tensors = [place.take(tensor, "an input") for tensor in tensors]
+    name, options, inputs, scalars = torch_calls.unpack(form, tensors, integers, floats)
     return [output for output in place.run(Operation.named[name], inputs, options, scalars) if output is not None]
 
 
@@ -77,6 +78,9 @@ class TracedTorchPlace(TorchPlace):
         if isinstance(value, np.ndarray) and value.ndim == 0 and dtype is not None and dtype.is_float:
             return self.cast(tensor, dtype)
         return self._convert(tensor, name, dtype)
+
+    def plain(self, array: Array, name: str) -> Array:
+        return array
 
     def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
         tensor = self.take(value, name)

@@ -5,6 +5,7 @@ All libraries' arrays also share `shape`, `ndim`, `reshape`, slicing, and compar
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -14,9 +15,12 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from numpy.typing import NDArray
 
-from keysift.arrays import literals
+from keysift.arrays import columns, literals, remedies
 from keysift.runtime.dtypes import INT64, DType
 from keysift.runtime.operation import Buffer, Operation, Spec
+
+EMPTY_ADDRESS = 4096
+"""Stands for an array without elements whose library gives it address 0, which means "absent". It is never read."""
 
 Array: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,19 +43,29 @@ class Place(ABC):
         """
         if literals.is_literal(value):
             return self._from_literal(literals.to_array(value, name, dtype), name, dtype)
-        return self._convert(self._adopt(value, name), name, dtype)
+        array = self._adopt(value, name)
+        if dtype is None or (given := self.dtype(array)) is dtype:
+            return array
+        if given.is_float and not dtype.is_float:
+            columns.refuse_nulls(value, name, dtype)
+        return self._convert(array, name, dtype)
 
     def _convert(self, array: Array, name: str, dtype: DType | None) -> Array:
         if dtype is None or (given := self.dtype(array)) is dtype:
             return array
         if not dtype.holds(given):
-            raise TypeError(f"{name} is {given}, which {dtype} cannot hold without loss; convert it to {dtype} first")
+            remedy = remedies.for_dtype(given.native, f"convert it to {dtype} first")
+            raise TypeError(f"{name} is {given}, which {dtype} cannot hold without loss; {remedy}")
         return self.cast(array, dtype)
 
     def take_rows(self, value: Any, name: str) -> tuple[Array, int]:
         """Like `take`, but evenly spaced rows stay where they are. Also gives the elements from row to row."""
         array = self.take(value, name)
         return array, array.shape[-1] if array.ndim else 1
+
+    def plain(self, array: Array, name: str) -> Array:
+        """Returns the plain array that one of this library stands for, in any layout. It is not fit for `run`."""
+        return array
 
     def take_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
         """Like `take`, for one seed or a `shape` of them, which may be the library's PRNG keys. Only for `run`."""
@@ -142,6 +156,14 @@ class Place(ABC):
 
         Returns the table. Differentiable.
         """
+
+    def row_max(self, array: Array) -> Array:
+        """Returns the largest entries along the last axis, which stays with length 1."""
+        return array.max(-1, keepdims=True)
+
+    def ignoring_overflow(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which arithmetic on this library's arrays gives no warnings."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def argsort(self, array: Array) -> Array:

@@ -27,13 +27,18 @@ class Structure(NamedTuple):
 LEAF = Structure("leaf")
 NONE = Structure("none")
 LIST = Structure("list", list)
+_MAX_DEPTH = 200
 
 
 def _is_numbers(value: Any) -> bool:
     """A list of Python numbers, nested or empty, is one array and not a tree."""
-    if type(value) is list:
-        return not value or _is_numbers(value[0])
-    return isinstance(value, int | float | complex | np.generic)
+    for _ in range(_MAX_DEPTH):
+        if type(value) is not list:
+            return isinstance(value, int | float | complex | np.generic)
+        if not value:
+            return True
+        value = value[0]
+    return False
 
 
 def open_root(tree: Any) -> tuple[Structure, Sequence[Any]]:
@@ -66,14 +71,16 @@ def _open_registered(jax: Any, tree: Any) -> tuple[Structure, Sequence[Any]]:
     return Structure("jax", definition, keys), [subtree for _, subtree in paths]
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, depth: int = 0) -> tuple[list[Any], Structure]:
     root, subtrees = open_root(tree)
     if root.kind == "leaf":
         return [tree], LEAF
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"a pytree of values contains itself, or is nested more than {_MAX_DEPTH} deep")
     leaves: list[Any] = []
     children = []
     for subtree in subtrees:
-        more, child = flatten(subtree)
+        more, child = flatten(subtree, depth + 1)
         leaves += more
         children.append(child)
     return leaves, Structure(root.kind, root.type, root.keys, tuple(children))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_shape, is_literal, is_number, require_numbers, scalar_bits
+from keysift.arrays import Array, Place, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
 from keysift.hashing.operations import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
 from keysift.runtime.dtypes import BOOL, SIGNED, DType
@@ -23,24 +23,36 @@ def as_item_shape(value: Any, name: str) -> Shape:
     return shape
 
 
+def require_storable(dtype: DType, name: str) -> None:
+    if dtype is not BOOL:
+        require_numbers(dtype, name)
+
+
 def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
     """Keys to store, converted without loss."""
     taken = place.take(keys, "keys", dtype)
     if dtype is None:
-        require_numbers(place.dtype(taken), "keys")
-    return taken.reshape(0, *key_shape) if key_shape and taken.shape == (0,) and is_literal(keys) else taken
+        dtype = place.dtype(taken)
+        require_storable(dtype, "keys")
+    if taken is keys or not is_literal(keys):
+        return taken
+    if dtype.is_float:
+        literals.require_unrounded(keys, "keys", dtype)
+    return taken.reshape(0, *key_shape) if key_shape and taken.shape == (0,) else taken
 
 
 def take_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
     """Keys to look for, and a mask that is false for integers that `dtype` cannot hold, or `None`."""
     if is_literal(keys):
         return _take_literal_queries(place, keys, dtype, key_shape)
-    keys = place.take(keys, "keys")
+    argument, keys = keys, place.take(keys, "keys")
     given = place.dtype(keys)
     if given is dtype:
         return keys, None
-    if dtype.holds(given) or not (given.is_integer and dtype.is_integer):
+    if dtype.holds(given):
         return place.take(keys, "keys", dtype), None
+    if not (given.is_integer and dtype.is_integer):
+        return place.take(argument, "keys", dtype), None
     # An unsigned key that reads as negative is too large for any dtype that does not hold all of its kind.
     signed = SIGNED[given.size]
     numbers = place.view(keys, signed)
@@ -53,12 +65,15 @@ def _take_literal_queries(place: Place, keys: Any, dtype: DType, key_shape: Shap
     try:
         return take_keys(place, keys, dtype, key_shape), None
     except ValueError:
-        numbers = np.asarray(keys, dtype=object)
-        if not (dtype.is_integer and all(isinstance(number, int | np.integer) for number in numbers.flat)):
+        numbers = literals.as_objects(keys, "keys")
+        if not all(isinstance(number, (int, float) if dtype.is_float else int) for number in numbers.flat):
             raise
-    fits = np.asarray((numbers >= dtype.lowest) & (numbers <= dtype.highest), bool)
-    held = np.where(fits, numbers, 0).astype(dtype.name)
-    return place.take(held, "keys"), place.take(_for_whole_keys(fits, key_shape), "keys")
+    if dtype.is_float:
+        fits = np.array([not literals.is_rounded(number, dtype) for number in numbers.flat]).reshape(numbers.shape)
+    else:
+        fits = np.asarray((numbers >= dtype.lowest) & (numbers <= dtype.highest), bool)
+    held = place.take(np.where(fits, numbers, 0).tolist(), "keys", dtype)
+    return held, place.take(_for_whole_keys(fits, key_shape), "keys")
 
 
 def _for_whole_keys(fits: Array, key_shape: Shape) -> Array:
@@ -80,8 +95,8 @@ def take_source(place: Place, value: Any, name: str, dtype: DType | None) -> Sou
     if dtype is not None and is_number(value):
         return None, scalar_bits(value, dtype, name)
     array = place.take(value, name, dtype)
-    if dtype is None and place.dtype(array) is not BOOL:
-        require_numbers(place.dtype(array), name)
+    if dtype is None:
+        require_storable(place.dtype(array), name)
     return array, 0
 
 

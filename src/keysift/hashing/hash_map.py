@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, Place, as_dtype, as_flag, is_empty_list, take_mask
+from keysift.arrays import Array, Place, as_dtype, as_flag, columns, is_empty_list, take_mask
 from keysift.container import reads, writes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
@@ -38,6 +38,8 @@ class HashMap(KeyedContainer):
     >>> m.get([7, 3, 5]).tolist()
     [3.0, 2.0, nan]
     """
+
+    _columns: columns.Names = ()
 
     def __init__(
         self,
@@ -84,6 +86,9 @@ class HashMap(KeyedContainer):
         value = self._value or place.dtype(source[0])
         value_shape = arguments.value_shape_of(source[0], batch, () if untyped_values else self._value_shape)
         arguments.check_reduce(reduce, return_won, value, value_shape)
+        names = self._columns
+        if value_shape and source[0] is not values:
+            names = columns.check_order(names, values, "values")
         if untyped or untyped_values:
             return place.empty(batch, BOOL) if return_won else None
 
@@ -91,7 +96,7 @@ class HashMap(KeyedContainer):
         table = self._table_for(place, schema, keys, mask, arguments.length_of_write(batch))
         won = table.insert(keys, mask, source, reduce, return_won)
         self._adopt(table)
-        self._value, self._value_shape = value, value_shape
+        self._value, self._value_shape, self._columns = value, value_shape, names
         return won
 
     @reads
@@ -113,6 +118,8 @@ class HashMap(KeyedContainer):
                 raise TypeError("get needs to know the value dtype: insert first, or give value_dtype or default")
             dtype = place.dtype(arguments.take_source(place, default, "default", None)[0])
             table = Table.create(place, table.schema._replace(value=dtype), 0)
+        if self._columns:
+            columns.check_order(self._columns, default, "default")
         return table.lookup(keys, mask, arguments.take_default(place, default, table.schema.value))[0]
 
     @reads

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag, is_empty_list, is_literal, take_mask
+from keysift.arrays import Array, Place, as_flag, columns, is_empty_list, is_literal, take_mask
 from keysift.container import reads, writes
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
@@ -145,8 +145,9 @@ class Indexer(KeyedContainer):
         >>> ks.Indexer().index_put(np.zeros(3), [70, 10, 70], [1.0, 2.0, 3.0]).tolist()
         [3.0, 2.0, 0.0]
         """
+        values = columns.in_order_of(table, values, "table", "values")
         home, table = rows.take_table(table)
-        result = self.index_put_(home.copy(table), keys, values, accumulate)
+        result = self.index_put_(home.copy(home.take(table, "table")), keys, values, accumulate)
         return rows.deliver(home, result, self._place)
 
     @reads
@@ -161,6 +162,7 @@ class Indexer(KeyedContainer):
         >>> ix.index_select(np.array([0.5, 1.5]), [10, 5], default=0.0).tolist()
         [1.5, 0.0]
         """
+        default = columns.in_order_of(table, default, "table", "default")
         home, table = rows.take_table(table)
         dim = rows.as_axis(dim, table.ndim)
         ids = home.take(self.lookup(keys), "keys")

@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keysift.arrays import Array, Place, as_count, as_dtype, place_on, require_numbers
+from keysift.arrays import Array, Place, as_count, as_dtype, place_on
 from keysift.container import Container, reads, writes
 from keysift.errors import FrozenError
-from keysift.hashing.arguments import as_item_shape, take_keys, take_queries
+from keysift.hashing.arguments import as_item_shape, require_storable, take_keys, take_queries
 from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
 from keysift.hashing.table import Table
 from keysift.runtime.dtypes import BOOL, INT32, DType
@@ -22,7 +22,7 @@ class KeyedContainer(Container):
         super().__init__(capacity, grow, device, key_dtype, *dtypes)
         self._key = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
         if self._key is not None:
-            require_numbers(self._key, "key_dtype")
+            require_storable(self._key, "key_dtype")
         self._key_shape = as_item_shape(key_shape, "key_shape")
         self._table: Table | None = None
         self._bound = 0

@@ -18,6 +18,7 @@ def take_table(table: Any) -> tuple[Place, Array]:
     place = place_of(table, "table")
     if place.library == "numpy" and not (isinstance(table, np.ndarray) and table.dtype.isnative):
         table = place.take(table, "table")
+    table = place.plain(table, "table")
     if table.ndim == 0:
         raise ValueError("table must have rows, got a 0-d array")
     return place, table
@@ -96,5 +97,6 @@ def select(place: Place, table: Array, ids: Array, axis: int, default: Any) -> A
     if rows == 0:
         return place.copy(place.broadcast(default, shape))
     valid = (flat >= 0) & (flat < rows)
-    chosen = place.select(table, place.where(valid, flat, place.full((), 0, place.dtype(flat))), axis).reshape(shape)
+    chosen = place.select(table, place.where(valid, flat, place.full((), 0, place.dtype(flat))), axis)
+    chosen = place.take(chosen, "table").reshape(shape)  # Masked entries would be lost below.
     return place.where(valid.reshape((*ids.shape, *[1] * len(after))), chosen, default)

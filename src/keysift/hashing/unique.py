@@ -44,6 +44,11 @@ def unique(
     return_inverse = as_flag(return_inverse, "return_inverse")
     return_counts = as_flag(return_counts, "return_counts")
     place, key_shape = place_of(keys, "keys"), arguments.as_item_shape(key_shape, "key_shape")
+    if place.is_traced(keys):
+        raise TypeError(
+            "unique needs a real tensor or array, as the length of its result depends on the data, but keys is being "
+            "traced; use an Indexer (in JAX, keysift.jax.Indexer)"
+        )
     keys = arguments.take_keys(place, keys, None, key_shape)
 
     table, ids, new = number_alone(place, keys, key_shape, return_new=return_index or return_counts)

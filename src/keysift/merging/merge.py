@@ -6,7 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_dtype, as_flag, is_literal, place_of, require_numbers, trees, wants_check
+from keysift.arrays import (
+    Array,
+    Place,
+    as_dtype,
+    as_flag,
+    columns,
+    is_literal,
+    literals,
+    place_of,
+    require_numbers,
+    trees,
+    wants_check,
+)
 from keysift.merging.operations import FIND_DISORDER, MERGE, MERGE_BY_KEY
 from keysift.runtime import dtypes
 
@@ -103,6 +115,8 @@ def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, keys: boo
             require_numbers(place.dtype(x), a_name)
         return x, place.take(b, b_name, place.dtype(x))
     x, y = place.take(a, a_name), place.take(b, b_name)
+    if y is not b and not keys and (paired := columns.in_order_of(a, b, a_name, b_name)) is not b:
+        y = place.take(paired, b_name)
     if x.dtype == y.dtype:
         return x, y
     x_dtype, y_dtype = place.dtype(x), place.dtype(y)
@@ -115,6 +129,8 @@ def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, keys: boo
             dtype = y_dtype if 0 in x.shape else x_dtype
         elif dtype is None and x_dtype.is_number and y_dtype.is_number:
             dtype = dtypes.FLOAT64 if x_dtype.is_float or y_dtype.is_float else dtypes.UINT64
+            if dtype.is_float:
+                literals.require_unrounded(*((b, b_name) if x_dtype.is_float else (a, a_name)), dtype)
         x, y = a, b  # Two lists are taken by value once more, in the dtype that suits both.
     if dtype is None:
         raise TypeError(

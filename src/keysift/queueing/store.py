@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, Place, as_count, is_literal, place_of, require_numbers, scalar_bits, take_mask, trees
+from keysift.arrays import (
+    Array,
+    Place,
+    as_count,
+    columns,
+    is_literal,
+    place_of,
+    require_numbers,
+    scalar_bits,
+    take_mask,
+    trees,
+)
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
 from keysift.runtime.dtypes import BOOL, INT32
 from keysift.runtime.operation import Operation, Spec
@@ -71,6 +82,8 @@ class Store:
         self.structure = structure
         self.state = state
         self._names = trees.leaf_names(structure, "values")
+        self._columns: list[columns.Names] = [()] * len(self._names)
+        """The names of the columns in each leaf's first frame."""
 
     @classmethod
     def create(cls, place: Place, form: Form, structure: trees.Structure) -> Store:
@@ -83,6 +96,7 @@ class Store:
     def enlarged(self, capacity: int) -> Store:
         """A copy with more room."""
         larger = self.create(self.place, self.form._replace(capacity=capacity), self.structure)
+        larger._columns = self._columns
         self.place.update(ADOPT, larger.state, self.state, (larger.form, self.form))
         return larger
 
@@ -97,11 +111,14 @@ class Store:
             return Batch(keys, mask, [])
         leaves = trees.flatten_like(values, self.structure, "values")
         for i, (shape, dtype) in enumerate(form.leaves):
-            leaf = leaves[i] = place.take(leaves[i], self._names[i], dtype)
+            given = leaves[i]
+            leaf = leaves[i] = place.take(given, self._names[i], dtype)
             if leaf.shape != (n, *shape):
                 raise ValueError(
                     f"{self._names[i]} must have shape {(n, *shape)}, one entry for each key; got {tuple(leaf.shape)}"
                 )
+            if shape and leaf is not given:
+                self._columns[i] = columns.check_order(self._columns[i], given, self._names[i])
         return Batch(keys, mask, leaves)
 
     def push(self, batch: Batch) -> None:

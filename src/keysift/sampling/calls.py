@@ -10,10 +10,10 @@ from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, 
 
 def sample(
     probs: Array,
-    top_k: int | Array = 0,
-    top_p: float | Array = 1.0,
+    top_k: int | Array | None = 0,
+    top_p: float | Array | None = 1.0,
     *,
-    min_p: float | Array = 0.0,
+    min_p: float | Array | None = 0.0,
     seed: int | Array | None = None,
     offset: int | Array = 0,
     generator: Any = None,
@@ -22,9 +22,10 @@ def sample(
     """Draw one token from each row of `probs`, `[..., vocab]`, in proportion to its probability.
 
     Rows need not sum to 1. Tokens are ranked by value and then by lower index, and filtered by `top_k`, `top_p` and
-    `min_p`, in that order. Each of those, `seed` and `offset` is a scalar or has the shape `[...]`. The same seed and
-    offset give the same token on every device; without a seed, the draw comes from `generator` or the library's
-    default one. NaN and negative entries weigh nothing, and a row with no weight gives `default`.
+    `min_p`, in that order. Each of those, `seed` and `offset` is a scalar or has the shape `[...]`, and `None`
+    switches a filter off. The same seed and offset give the same token on every device; without a seed, the draw comes
+    from `generator` or the library's default one. NaN and negative entries weigh nothing, and a row with no weight
+    gives `default`.
 
     It does not wait for the GPU.
 
@@ -37,11 +38,11 @@ def sample(
 
 def sample_logits(
     logits: Array,
-    top_k: int | Array = 0,
-    top_p: float | Array = 1.0,
+    top_k: int | Array | None = 0,
+    top_p: float | Array | None = 1.0,
     *,
-    temperature: float | Array = 1.0,
-    min_p: float | Array = 0.0,
+    temperature: float | Array | None = 1.0,
+    min_p: float | Array | None = 0.0,
     seed: int | Array | None = None,
     offset: int | Array = 0,
     generator: Any = None,
@@ -68,7 +69,7 @@ def sample_logits(
 
 
 def filter_probs(
-    probs: Array, top_k: int | Array = 0, top_p: float | Array = 1.0, *, min_p: float | Array = 0.0
+    probs: Array, top_k: int | Array | None = 0, top_p: float | Array | None = 1.0, *, min_p: float | Array | None = 0.0
 ) -> Array:
     """The distribution that `sample` draws from, in float32: kept tokens sum to 1, and the others are 0.
 
@@ -83,11 +84,11 @@ def filter_probs(
 
 def filter_logits(
     logits: Array,
-    top_k: int | Array = 0,
-    top_p: float | Array = 1.0,
+    top_k: int | Array | None = 0,
+    top_p: float | Array | None = 1.0,
     *,
-    temperature: float | Array = 1.0,
-    min_p: float | Array = 0.0,
+    temperature: float | Array | None = 1.0,
+    min_p: float | Array | None = 0.0,
 ) -> Array:
     """`logits / temperature` in float32, with `-inf` for each token that `sample_logits` would drop.
 

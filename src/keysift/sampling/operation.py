@@ -7,13 +7,15 @@ Scalars: the stride from row to row, a number for each of `PARAMETERS`, and the 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_integer, is_literal, place_of
+from keysift.arrays import Array, Place, as_integer, is_literal, literals, place_of
 from keysift.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType, to_signed
 from keysift.runtime.operation import Operation, Spec
+from keysift.sampling import rounding
 
 PARAMETERS = ("top_k", "top_p", "temperature", "min_p", "seed", "offset")
 MAX_VOCAB = 1 << 23
@@ -23,6 +25,10 @@ Options = tuple[str, int, DType]
 """The name of the values, `"probs"` or `"logits"`; the job; the dtype of a token."""
 
 _SCALARS = (int, float, np.generic, str, type(None))
+_OFF = {"top_k": 0, "top_p": 1.0, "temperature": 1.0, "min_p": 0.0}
+"""What `None` stands for."""
+_HUGE = 2**200
+"""It is infinite in float32, and still converts to a Python float."""
 
 
 def _results(options: Options, values: Spec, *parameters: Spec | None) -> list[Spec | None]:
@@ -62,7 +68,16 @@ def run(
     default: Any = -1,
 ) -> list[Array]:
     place = place_of(values, name)
-    values, stride = _take_values(place, values, name)
+    if isinstance(values, (list, tuple)):
+        values = place.take(values, name, FLOAT64)
+    values, stride = place.take_rows(values, name)
+    if place.dtype(values) is FLOAT64:
+        values = place.detach(values)
+        rounded = rounding.round_rows(place, values, name)
+        outputs = run(name, job, rounded, top_k, top_p, temperature, min_p, seed, offset, generator, default)
+        if job != FILTER or name != "logits":
+            return outputs
+        return run(name, job, rounding.where_kept(place, outputs[1], values), 0, 1.0, temperature, 0.0)
     k_array, top_k = _integers(place, top_k, "top_k")
     p_array, top_p = _floats(place, top_p, "top_p")
     temperature_array, temperature = _floats(place, temperature, "temperature")
@@ -86,15 +101,6 @@ def run(
     )
 
 
-def _take_values(place: Place, values: Array, name: str) -> tuple[Array, int]:
-    if isinstance(values, (list, tuple)):
-        values = place.take(values, name, FLOAT32)
-    values, stride = place.take_rows(values, name)
-    if place.dtype(values) is FLOAT64:
-        return place.take_rows(place.cast(place.detach(values), FLOAT32), name)
-    return values, stride
-
-
 def _fresh_seed(place: Place, generator: Any) -> int | Array:
     """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
     seed, position = place.draw_seed(generator)
@@ -109,7 +115,7 @@ def _integers(place: Place, value: Any, name: str, rows: Array = None) -> tuple[
             return place.take_seed(number, name, ()), 0
         return None, number
     if isinstance(value, (list, tuple, range)):
-        return place.take(_as_words(value, name), name, place.index_dtype), 0
+        return place.take(_map_lists(_as_word, value, name), name, place.index_dtype), 0
     array = place.take(value, name) if rows is None else place.take_seed(value, name, tuple(rows.shape[:-1]))
     dtype = place.dtype(array)
     if not dtype.is_integer:
@@ -118,7 +124,7 @@ def _integers(place: Place, value: Any, name: str, rows: Array = None) -> tuple[
 
 
 def _as_word(value: Any, name: str) -> int:
-    number: int = value if type(value) is int else as_integer(value, name)
+    number: int = value if type(value) is int else as_integer(_or_off(value, name), name)
     if -(2**63) <= number < 2**63:
         return number
     if name == "top_k":
@@ -128,24 +134,30 @@ def _as_word(value: Any, name: str) -> int:
     return to_signed(number)
 
 
-def _as_words(value: Any, name: str) -> Any:
+def _or_off(value: Any, name: str) -> Any:
+    return _OFF.get(name) if value is None else value
+
+
+def _map_lists(convert: Callable[[Any, str], Any], value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, (list, tuple, range)):
-        return [_as_words(item, name) for item in value]
-    return _as_word(value, name)
+        literals.require_shallow(depth, name)
+        return [_map_lists(convert, item, name, depth + 1) for item in value]
+    return convert(value, name)
 
 
 def _floats(place: Place, value: Any, name: str) -> tuple[Array | None, float]:
     """A parameter as an array of float32 or float64, or as one number."""
     if type(value) is not float:
+        value = _map_lists(_or_off, value, name)
         if not isinstance(value, _SCALARS):
             array = place.take(value, name, FLOAT32 if is_literal(value) else None)
             dtype = place.dtype(array)
             if not dtype.is_number:
                 raise TypeError(f"{name} must hold numbers, got {dtype}")
             return array if dtype is FLOAT32 or dtype is FLOAT64 else place.cast(array, FLOAT32), 0.0
-        if isinstance(value, (bool, np.bool_, str)) or value is None:
+        if isinstance(value, (bool, np.bool_, str)):
             raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
-        value = float(value)
+        value = float(max(-_HUGE, min(value, _HUGE)) if type(value) is int else value)
     if value != value:
         raise ValueError(f"{name} must be a number, got NaN")
     return None, value

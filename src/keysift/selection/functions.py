@@ -128,8 +128,8 @@ def _take_k(place: Place, k: Any, rows: int) -> tuple[int, Array | None]:
     """A mask's `k` as one integer, or as an array with one for each row."""
     if isinstance(k, list | tuple | range):
         return 0, _take_integers(place, k, "k")
-    if is_literal(k) or not hasattr(k, "shape"):
-        return as_count(k, "k"), None
+    if is_literal(k) or not hasattr(k, "__array__"):
+        return as_count(k, "k", sizes_memory=False), None
     row_k = place.take(k, "k")
     return 0, row_k if row_k.ndim else place.broadcast(row_k, (rows,))
 

@@ -54,7 +54,8 @@ def commit(folder: Path, manifest: Manifest) -> None:
     if absent := [name for name, _ in manifest.pieces if not (folder / name).exists()]:
         raise FileNotFoundError(f"all ranks must save to one shared folder, but {folder} lacks {absent[0]}")
     layout = {name: settings.encode(value) for name, value in manifest.layout.items()}
-    content = {"version": snapshot.VERSION, "library": "torch", **manifest._asdict(), "layout": layout}
+    version = snapshot.lowest_version(manifest.layout)
+    content = {"version": version, "library": "torch", **manifest._asdict(), "layout": layout}
     with files.replacing(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps(content, indent=1), encoding="utf-8")
     for stale in {path.name for path in folder.iterdir()} - {name for name, _ in manifest.pieces}:

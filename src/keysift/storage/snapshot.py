@@ -17,7 +17,8 @@ from keysift.errors import FormatError
 from keysift.runtime import dtypes
 from keysift.storage import settings
 
-VERSION = 1
+VERSION = 2
+"""The newest format. Version 2 added bool keys."""
 _MODULES = {
     "HashMap": "keysift",
     "Indexer": "keysift",
@@ -34,12 +35,17 @@ class Snapshot(NamedTuple):
     contents: dict[str, Array]
 
 
+def lowest_version(options: dict[str, Any]) -> int:
+    """Returns the oldest format that holds a container with these settings, so that older releases can read it."""
+    return 2 if options.get("key_dtype") is dtypes.BOOL else 1
+
+
 def take(container: Any) -> Snapshot:
     if not hasattr(container, "_snapshot"):
         raise TypeError(f"c must be a keysift container, got {type(container).__name__}")
     name, library, options, contents = container._snapshot()
     header = {
-        "version": VERSION,
+        "version": lowest_version(options),
         "container": name,
         "library": library,
         "settings": {key: settings.encode(value) for key, value in options.items()},
