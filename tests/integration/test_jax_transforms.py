@@ -99,6 +99,12 @@ def test_jit_gathers_sharded_arrays(mesh, kind):
     mesh = jax.sharding.Mesh(mesh.devices, ("d",), axis_types=(getattr(jax.sharding.AxisType, kind),))
     scores = jax.device_put(np.float32([3, 9, 1, 4, 8, 2, 7, 5]), jax.NamedSharding(mesh, P("d")))
     assert jax.jit(lambda scores: ks.topk(scores, 3).indices)(scores).tolist() == [1, 4, 6]
+    ix = ks.jax.Indexer(9, key_dtype="float32").insert([9])[0]
+    with jax.set_mesh(mesh):
+        assert "size=1" in repr(ix)
+        assert jax.jit(lambda ix, keys: ix.lookup(keys))(jax.device_put(ix, P()), scores).tolist()[:2] == [-1, 0]
+        ids = jax.jit(lambda keys: ks.jax.Indexer(9, key_dtype="float32").clear().insert(keys)[1])(scores)
+        assert ids.tolist() == list(range(8))
 
 
 def best(scores):

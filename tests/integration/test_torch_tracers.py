@@ -58,6 +58,13 @@ def test_calls_that_cannot_be_traced_say_so(torch_backend, tracer):
     assert len(unsettled) == 0
 
 
+def test_exported_batches_may_have_any_length(torch_backend):
+    lookup = ks.nn.IdLookup(4).to(torch_backend.device)
+    model, lengths = Calling(lambda ids: ks.merge(lookup(ids), ids).keys), ({0: torch.export.Dim("n")},)
+    program = torch.export.export(model, (torch_backend.array([7, 3, 7]),), dynamic_shapes=(lengths,))
+    assert program.module()(torch_backend.array([1, 5, 6, 7, 8])).tolist() == [0, 1, 1, 2, 3, 4, 5, 6, 7, 8]
+
+
 def test_torchscript_is_refused(torch_backend):
     def best(scores):
         return ks.topk(scores, 1)[1]

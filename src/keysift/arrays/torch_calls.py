@@ -37,7 +37,7 @@ def _form(value: Any, parts: dict[str, list[Any]]) -> str:
     if value is None or isinstance(value, (bool, str)):
         return f"('constant', {value!r})"
     if isinstance(value, (int, torch.SymInt)):
-        if value >= 2**63 or value < -(2**63):
+        if isinstance(value, int) and (value >= 2**63 or value < -(2**63)):  # A symbol would get a guard.
             return f"('constant', {value!r})"
         parts["integer"].append(value)
         return "('integer',)"

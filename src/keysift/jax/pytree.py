@@ -147,7 +147,7 @@ class Immutable:
         elif isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1):
             why = "donated or on several devices"
         else:
-            with jax.core.eval_context():
+            with jax.core.eval_context(), jax.set_mesh(None):
                 return f"jax.{self._open()!r}"
         return f"jax.{type(self).__name__}(capacity={self.capacity}, {why})"
 

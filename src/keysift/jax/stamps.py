@@ -24,7 +24,8 @@ def digest(layout: Any) -> int:
 
 
 def write(leaf: Array, stamp: int) -> Array:
-    return jax.lax.dynamic_update_slice(leaf, np.array([_MAGIC, stamp], np.int32), (_START,))
+    """Stamps a new or cleared state, whose words are zeros. They lend the stamp their sharding."""
+    return jax.lax.dynamic_update_slice(leaf, leaf[_START:_END] | np.array([_MAGIC, stamp], np.int32), (_START,))
 
 
 def is_foreign(leaf: Any, stamp: int) -> bool:
@@ -35,9 +36,9 @@ def is_foreign(leaf: Any, stamp: int) -> bool:
         return False
     if isinstance(leaf, np.ndarray):
         words = leaf[..., _START:_END]
-    elif leaf.is_deleted() or (shard := leaf.addressable_data(0)).shape[-1] != leaf.shape[-1]:
+    elif leaf.is_deleted() or not (shards := leaf.addressable_shards) or shards[0].data.shape[-1] != leaf.shape[-1]:
         return False
     else:
-        with jax.core.eval_context():
-            words = jax.device_get(jax.lax.slice_in_dim(shard, _START, _END, axis=-1))
+        with jax.core.eval_context(), jax.set_mesh(None):
+            words = jax.device_get(jax.lax.slice_in_dim(shards[0].data, _START, _END, axis=-1))
     return bool(((words[..., 0] == _MAGIC) & (words[..., 1] != stamp)).any())
