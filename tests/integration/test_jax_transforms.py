@@ -87,7 +87,8 @@ def test_a_replicated_container_stays_replicated_when_shards_read_it(jax_backend
     m, keys = jax.device_put(m, jax.NamedSharding(mesh, P())), np.arange(mesh.size, dtype=np.int32)
 
     def step(given, keys):
-        return given.get(keys), m.get(keys), given.insert([9], [1]).size
+        assert "capacity=8" in repr(m)
+        return given.get(keys), jax.tree.map(lambda leaf: leaf, m).get(keys), given.insert([9], [1]).size
 
     specs = {"in_specs": (P(), P("d")), "out_specs": (P("d"), P("d"), P())}
     passed, closed_over, size = jax.jit(jax.shard_map(step, mesh=mesh, **specs))(m, keys)
@@ -193,6 +194,8 @@ def test_repr_works_on_shapes_and_inside_a_trace(jax_backend, name):
     container, seen = immutable(name), []
     shapes = jax.eval_shape(lambda given: seen.extend([repr(given), repr(container)]) or given, container)
     assert seen == [repr(shapes), repr(container)] and "capacity=300" in seen[0] and "size=0" in seen[1]
+    jax.vmap(lambda x: seen.append(repr(jax.tree.map(lambda leaf: leaf, container))) or x, axis_name="i")(np.ones(2))
+    assert seen[2] == seen[1]
     with pytest.raises(TypeError, match="eval_shape"):
         len(shapes)
 

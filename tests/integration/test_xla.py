@@ -4,6 +4,7 @@ import ctypes
 
 import pytest
 
+from keysift.arrays.place import EMPTY_ADDRESS
 from keysift.runtime.dtypes import INT32
 from keysift.runtime.operation import Operation, Plan, Spec
 
@@ -101,6 +102,9 @@ def test_a_call_is_played_on_each_frames_buffers(gpu):
             ("cuLaunchKernelEx", 3, 64, 48, STREAM, FUNCTION, [state + 256, 0, keys, out, -(2**63)]),
             ("cuMemcpyDtoDAsync", out, workspace, 4, STREAM),
         ]
+    gpu.notes.clear()
+    assert not handle(call, [512, 0], [512, 1024, 256])  # XLA may give an array of no bytes no address.
+    assert gpu.notes[2][-1][1:3] == [0, EMPTY_ADDRESS]
     gpu.status = 700
     assert "error 700" in handle(call, [8, 8], [8, 8, 8])[0] and len(gpu.notes) == 5
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -44,9 +45,18 @@ class _Seeds:
         return cls(*children)
 
 
-def _in_shard_map() -> bool:
+def in_shard_map() -> bool:
     """Whether the caller's code runs on each device of a mesh, so that JAX alone decides where arrays go."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+@contextlib.contextmanager
+def looking_at_once() -> Iterator[None]:
+    """Lets one device's array be read now, whatever trace or mesh is current, but not under `shard_map`."""
+    with jax.core.eval_context(), contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # JAX changes no mesh under a named axis.
+            stack.enter_context(jax.set_mesh(None))
+        yield
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -111,7 +121,7 @@ class JaxPlace(Place):
             value = host.copy()  # JAX may read the memory after the caller has changed it.
         elif value.devices() == {self.device}:
             return value
-        return jnp.asarray(value) if _in_shard_map() else jax.device_put(value, self.device)
+        return jnp.asarray(value) if in_shard_map() else jax.device_put(value, self.device)
 
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
         if dtype is None:
@@ -239,7 +249,7 @@ def place_of(array: Any, name: str, owns_state: bool = True) -> JaxPlace:
         return place_on(None, owns_state=False)
     devices = array.devices()
     if len(devices) > 1:
-        if _in_shard_map():
+        if in_shard_map():
             return place_on(None, owns_state=False)
         raise ValueError(
             f"{name} is sharded over {len(devices)} devices; put it on one with `jax.device_put`, "

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from keysift.arrays import xla_abi as abi
+from keysift.arrays.place import EMPTY_ADDRESS
 from keysift.runtime import cache, dtypes
 from keysift.runtime.operation import Buffer, Operation, Plan, Spec
 
@@ -57,7 +58,7 @@ class Call:
 
     def run_on_cpu(self, frame: Any) -> None:
         buffers = frame.outputs.items[: frame.outputs.count] + frame.inputs.items[: frame.inputs.count]
-        addresses = self._arrange([abi.Buffer.from_address(buffer).data for buffer in buffers])
+        addresses = self._arrange([abi.Buffer.from_address(buffer).data or EMPTY_ADDRESS for buffer in buffers])
         pairs = zip(addresses[:-1], (*self.inputs, *self.outputs), strict=True)
         with _default_float_mode():
             self.operation.cpu(self.options, *[spec and Buffer(at, spec) for at, spec in pairs], *self.scalars)

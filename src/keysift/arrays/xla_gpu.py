@@ -12,6 +12,7 @@ import numpy as np
 from llvmlite import binding
 
 from keysift.arrays import xla_abi as abi
+from keysift.arrays.place import EMPTY_ADDRESS
 from keysift.runtime import jit
 from keysift.runtime.intrinsics import address_of_symbol, call, compare_and_swap, fetch_and_add, on_stack, words_at
 from keysift.runtime.tape import BUSY, INPUT_COUNT, INPUTS, LABEL, play
@@ -67,7 +68,7 @@ def _handle(address: int) -> Any:
     inputs[0] = words_at(query)[3]
     for i in range(tape[INPUT_COUNT] - 1):
         buffer = words_at(frame[_RESULTS])[i] if i < results else words_at(frame[_OPERANDS])[i - results]
-        inputs[1 + i] = words_at(buffer)[_DATA]
+        inputs[1 + i] = words_at(buffer)[_DATA] or EMPTY_ADDRESS
     status = play(tape)
     fetch_and_add(tape, BUSY, -1)
     return call(shared[_REPORT], (address, status)) if status else 0

@@ -144,10 +144,10 @@ class Immutable:
         leaf = self._state[0]
         if not self._is_whole() or self._trace is not None or not isinstance(leaf, jax.Array | np.ndarray):
             why = "traced or batched"
-        elif isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1):
+        elif on_jax.in_shard_map() or (isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1)):
             why = "donated or on several devices"
         else:
-            with jax.core.eval_context(), jax.set_mesh(None):
+            with on_jax.looking_at_once():
                 return f"jax.{self._open()!r}"
         return f"jax.{type(self).__name__}(capacity={self.capacity}, {why})"
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from keysift.arrays import Array
+from keysift.arrays import Array, on_jax
 
 _START, _END = 62, 64
 _MAGIC = int.from_bytes(b"sift", "little")
@@ -32,13 +32,13 @@ def is_foreign(leaf: Any, stamp: int) -> bool:
     """Whether a state's first leaf, or a batch of them, is seen to have another stamp. Waits for the device."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
         return False
-    if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END:
+    if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END or on_jax.in_shard_map():
         return False
     if isinstance(leaf, np.ndarray):
         words = leaf[..., _START:_END]
     elif leaf.is_deleted() or not (shards := leaf.addressable_shards) or shards[0].data.shape[-1] != leaf.shape[-1]:
         return False
     else:
-        with jax.core.eval_context(), jax.set_mesh(None):
+        with on_jax.looking_at_once():
             words = jax.device_get(jax.lax.slice_in_dim(shards[0].data, _START, _END, axis=-1))
     return bool(((words[..., 0] == _MAGIC) & (words[..., 1] != stamp)).any())
