@@ -9,6 +9,7 @@ from keysift.errors import refuse_torchscript as _refuse_torchscript
 from keysift.hashing import Found, HashMap, Indexer, unique
 from keysift.merging import Merged, merge, merge_by_key
 from keysift.queueing import Popped, PriorityQueue
+from keysift.runtime.forks import guard_forks as _guard_forks
 from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
 from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save
@@ -42,6 +43,7 @@ __all__ = [
 ]
 
 _allow_in_torch_load()
+_guard_forks()
 for _public in map(globals().get, __all__):
     if isinstance(_public, _FunctionType):
         vars(_public)["__prepare_scriptable__"] = _refuse_torchscript

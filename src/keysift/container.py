@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -16,7 +15,7 @@ from typing import Any, TypeVar, cast
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
 from keysift.arrays.locate import implied_library, is_compiling
 from keysift.arrays.place import untraced
-from keysift.runtime.interrupts import uninterrupted
+from keysift.runtime.interrupts import enter, leave
 from keysift.storage import pickles
 
 C = TypeVar("C", bound="Container")
@@ -28,33 +27,35 @@ BY_HANDLE: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictio
 
 
 def reads(method: Method) -> Method:
-    """Marks a public method that uses the state: callers take turns, and so do their streams."""
-    return _guard(method, method)
-
-
-def writes(method: Method) -> Method:
-    """Marks a public method that changes the state. It also runs to its end before an interrupt is raised."""
-    return _guard(method, functools.partial(uninterrupted, method))
-
-
-def _guard(method: Method, run: Callable[..., Any]) -> Method:
+    """Marks a method that uses the state. Callers take turns, and so do their streams, signal handlers and forks."""
     name = method.__name__
 
     @functools.wraps(method)
-    def guarded(self: Container, *arguments: Any, **keywords: Any) -> Any:
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        # A small call is short enough for a named `self`, or a `with`, to show in its time.
+        self: Container = arguments[0]
         if is_compiling():
             from keysift import compiling
 
-            return compiling.trace(self, name, method, guarded, arguments, keywords)
-        with self._lock:
+            return compiling.trace(self, name, method, guarded, arguments[1:], keywords)
+        lock, token = self._lock, enter()
+        lock.acquire()
+        try:
             place = self._place
             if self._library == "jax" or (place is None and "jax" in sys.modules):
-                return _outside_jit(self, run, arguments, keywords)
+                return _outside_jit(self, method, arguments[1:], keywords)
             if place is not None and place.on_gpu:
                 self._stream = place.follow(self._stream, self._arrays)
-            return run(self, *arguments, **keywords)
+            return method(*arguments, **keywords)
+        finally:
+            lock.release()
+            leave(token)
 
     return cast(Method, guarded)
+
+
+writes = reads
+"""Marks a method that changes the state. A read needs the same guard, since a handler may write."""
 
 
 def _outside_jit(container: Container, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
@@ -170,8 +171,12 @@ class Container(ABC):
     @property
     def nbytes(self) -> int:
         """The memory that the container holds."""
-        with self._lock if self._grow else contextlib.nullcontext():  # A compiler can follow only the latter.
-            return sum(math.prod(array.shape) * array.dtype.itemsize for array in self._arrays())
+        arrays = self._current_arrays() if self._grow else self._arrays()  # A compiler can follow only the latter.
+        return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+    @reads
+    def _current_arrays(self) -> Sequence[Array]:
+        return self._arrays()
 
     @reads
     def to(self: C, device: Any) -> C:

@@ -1,6 +1,7 @@
 """The kernel cache, the thread pool and imports, in fresh processes."""
 
 import importlib.metadata
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ TOPK = "import keysift as ks; print(ks.topk([3.0, 9.0, 4.0], 2).indices.tolist()
 
 
 def test_import_loads_no_heavy_library():
-    heavy = "{'torch', 'jax', 'numba', 'cuda', 'safetensors'}"
+    heavy = "{'torch', 'jax', 'numba', 'cuda', 'safetensors', 'joblib'}"
     code = f"import sys; before = set(sys.modules); import keysift; print({heavy} & (set(sys.modules) - before))"
     assert processes.run(code) == "set()"  # cuda-bindings 12 imports `cuda` as Python starts.
 
@@ -145,3 +146,33 @@ def test_nvrtc_is_no_newer_than_the_driver():
         assert printed == "12"
     else:
         assert "a driver for CUDA 12 cannot run" in printed and "nvidia-cuda-nvrtc-cu12" in printed
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="cgroups are Linux's")
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "250000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_threads_follow_a_cpu_quota(monkeypatch, tmp_path, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+
+    def redirected(function):
+        def call(path, *arguments, **keywords):
+            path = path.replace("/sys/fs/cgroup", str(tmp_path)) if isinstance(path, str) else path
+            return function(path, *arguments, **keywords)
+
+        return call
+
+    monkeypatch.delenv("KEYSIFT_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(os.path, "exists", redirected(os.path.exists))
+    monkeypatch.setattr("builtins.open", redirected(open))
+    assert pool.threads.__wrapped__() == expected

@@ -10,6 +10,7 @@ from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
 from keysift.hashing.operations import batch_shape
 from keysift.runtime.dtypes import BOOL, FLOAT32
+from keysift.runtime.interrupts import atomic
 
 
 class ShardedHashMap(Sharded):
@@ -43,6 +44,7 @@ class ShardedHashMap(Sharded):
         super().__init__(group, capacity, grow, device, **layout)
 
     @untraced
+    @atomic
     def insert(
         self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
     ) -> Array | None:
@@ -94,6 +96,7 @@ class ShardedHashMap(Sharded):
         return self._find("contains", keys, need_found=True)[1]
 
     @untraced
+    @atomic
     def erase(self, keys: Any, *, mask: Any = None) -> None:
         """As `HashMap.erase`."""
         local, place = self._local, self._place_for(keys)

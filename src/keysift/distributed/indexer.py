@@ -14,6 +14,7 @@ from keysift.hashing import HashMap, Indexer, arguments
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.unique import number_alone
 from keysift.runtime.dtypes import INT64
+from keysift.runtime.interrupts import atomic
 
 
 class ShardedIndexer(Sharded):
@@ -44,6 +45,7 @@ class ShardedIndexer(Sharded):
         """The keys again, sharded by id, for `decode`."""
 
     @untraced
+    @atomic
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
         """As `Indexer.insert`."""
         layout, place = self._agree_on_layout(keys, 0), self._place_for(keys)

@@ -14,6 +14,7 @@ from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
 from keysift.hashing.operations import batch_shape
 from keysift.runtime.dtypes import BOOL, INT64
+from keysift.runtime.interrupts import atomic
 
 S = TypeVar("S", bound="Sharded")
 _SLACK = 1.1
@@ -113,6 +114,8 @@ class Sharded:
     def _tables(self) -> list[HashMap]:
         return [self._local]
 
+    @untraced
+    @atomic
     def _on_every_table(self, call: str, *arguments: Any) -> None:
         with self._team.step(call):
             pass
@@ -160,6 +163,8 @@ class Sharded:
         """Whether `freeze` is in force. Does not wait."""
         return self._local.frozen
 
+    @untraced
+    @atomic
     def reserve(self, n: int) -> None:
         """Make room for `n` entries in all. Collective."""
         with self._team.step("reserve"):

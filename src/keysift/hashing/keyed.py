@@ -134,19 +134,19 @@ class KeyedContainer(Container):
         if settings["frozen"]:
             self.freeze()
 
+    @reads
     def _describe(self, *details: str) -> str:
-        with self._lock:
-            fields = [
-                f"size={len(self)}",
-                f"capacity={self.capacity}",
-                f"key_dtype={self._key}",
-                *([f"key_shape={self._key_shape}"] if self._key_shape else []),
-                *details,
-                f"device={None if self.device is None else str(self.device)!r}",
-                *([] if self._grow else ["grow=False"]),
-                *(["overflowed=True"] if self.overflowed else []),
-                *(["frozen=True"] if self._frozen else []),
-            ]
+        fields = [
+            f"size={len(self)}",
+            f"capacity={self.capacity}",
+            f"key_dtype={self._key}",
+            *([f"key_shape={self._key_shape}"] if self._key_shape else []),
+            *details,
+            f"device={None if self.device is None else str(self.device)!r}",
+            *([] if self._grow else ["grow=False"]),
+            *(["overflowed=True"] if self.overflowed else []),
+            *(["frozen=True"] if self._frozen else []),
+        ]
         return f"{type(self).__name__}({', '.join(fields)})"
 
     # For users
@@ -174,12 +174,13 @@ class KeyedContainer(Container):
     @property
     def capacity(self) -> int:
         """How many entries fit: exactly with `grow=False`, else before the next growth. Does not wait for the GPU."""
-        if not self._grow:
+        return self._room() if self._grow else self._capacity
+
+    @reads
+    def _room(self) -> int:
+        if self._table is None:
             return self._capacity
-        with self._lock:
-            if self._table is None:
-                return self._capacity
-            return max(self._capacity if self._frozen else self._table.geometry.capacity, self._bound)
+        return max(self._capacity if self._frozen else self._table.geometry.capacity, self._bound)
 
     @property
     def frozen(self) -> bool:

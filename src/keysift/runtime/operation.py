@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keysift.runtime.dtypes import DType
+from keysift.runtime.interrupts import atomic
 
 if TYPE_CHECKING:
     from keysift.runtime.gpu import Gpu
@@ -118,7 +119,7 @@ class Operation:
     def __repr__(self) -> str:
         return self.name
 
-    @cached_property
+    @property
     def cpu(self) -> Callable[..., None]:
         launcher: Callable[..., None] = _resolve(self._cpu)
         return launcher
@@ -128,6 +129,8 @@ class Operation:
         return plan
 
 
+@cache
+@atomic  # Neither Ctrl-C nor a fork may leave Numba half imported.
 def _resolve(path: str) -> Any:
     module, function = path.split(":")
     return getattr(importlib.import_module(module), function)

@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
 @functools.cache
 def threads() -> int:
-    """`KEYSIFT_NUM_THREADS`, or the cores that this process may use."""
+    """`KEYSIFT_NUM_THREADS`, or the cores that this process may use, given its affinity and its cgroup's CPU quota."""
     chosen = os.environ.get("KEYSIFT_NUM_THREADS", "").strip()
     if not chosen:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        import joblib
+
+        return int(joblib.cpu_count())
     if not chosen.isdecimal() or int(chosen) < 1:
         raise ValueError(f"KEYSIFT_NUM_THREADS must be a whole number of 1 or more, got {chosen!r}")
     return int(chosen)
@@ -47,7 +49,9 @@ def parts_for(work: int, grain: int, uneven: bool = False) -> int:
 
     Where items take `uneven` times, each thread gets several parts.
     """
-    return max(1, min(threads() * (4 if uneven and threads() > 1 else 1), work // grain))
+    if work < 2 * grain:  # Small calls do not pay for importing joblib.
+        return 1
+    return min(threads() * (4 if uneven and threads() > 1 else 1), work // grain)
 
 
 def run(kernel: Parallel, parts: int, *arguments: Any) -> None:
