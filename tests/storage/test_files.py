@@ -2,13 +2,15 @@
 
 import json
 import os
+import pickle
+import stat
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import keysift as ks
-from keysift.storage import snapshot
+from keysift.storage import folders, snapshot
 from tests import processes
 
 
@@ -106,3 +108,70 @@ def test_saving_keeps_links_and_permissions(saved):
     ks.save(ks.load(link), link)
     assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
     assert_intact(saved)
+
+
+@pytest.mark.parametrize("name", ["x" * 255, "語" * 82, "🔑" * 63], ids=["letters", "3 bytes each", "4 bytes each"])
+def test_the_longest_names(saved, name):
+    ks.save(ks.load(saved), saved.with_name(name))
+    assert_intact(saved.with_name(name))
+
+
+def test_what_is_no_file_is_refused_and_left_alone(saved):
+    m, folder = ks.load(saved), saved.parent
+    os.mkfifo(folder / "pipe")
+    (folder / "to_pipe").symlink_to("pipe")
+    (folder / "loop").symlink_to("loop")
+    for name in ("new/", "new/.", "../" + folder.name):
+        with pytest.raises(IsADirectoryError, match="must name a file"):
+            ks.save(m, f"{folder}/{name}")
+    for name, message in [("pipe", "is a pipe"), ("to_pipe", "is a pipe"), ("loop", "symbolic links")]:
+        for call in (ks.load, lambda path: ks.save(m, path)):
+            with pytest.raises(OSError, match=message):
+                call(folder / name)
+    assert sorted(os.listdir(folder)) == ["loop", "pipe", "saved", "to_pipe"] and (folder / "pipe").is_fifo()
+
+
+def test_a_link_may_name_what_does_not_exist_yet(saved):
+    m, link = ks.load(saved), saved.with_name("link")
+    link.symlink_to("later")
+    ks.save(m, link)
+    assert_intact(saved.with_name("later"))
+    saved.with_name("later").unlink()
+    ((piece, _),) = folders.write_pieces(link, "0" * 12 + "-0", m)
+    assert os.listdir(saved.with_name("later")) == [piece]
+
+
+def test_old_pieces_stay_until_the_new_manifest_is_on_disk(saved, monkeypatch):
+    m, folder, synced = ks.load(saved), saved.with_name("shards"), []
+    old, new = (folders.write_pieces(folder, digit * 12 + "-0", m) for digit in "01")
+
+    def note(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            synced.append(set(os.listdir(descriptor)))
+
+    monkeypatch.setattr(os, "fsync", note)
+    folders.commit(folder, folders.Manifest("HashMap", {}, False, new))
+    assert synced == [{old[0][0], new[0][0], "keysift.json"}]
+    assert set(os.listdir(folder)) == {new[0][0], "keysift.json"}
+
+
+def test_every_flipped_byte_of_a_pickles_arguments_is_noticed(saved):
+    m = ks.load(saved)
+    whole = pickle.dumps(m)
+    for argument in m.__reduce__()[1]:
+        part = argument.encode() if isinstance(argument, str) else argument
+        for position in range(start := whole.rindex(part), start + len(part)):
+            with pytest.raises(ks.FormatError):
+                pickle.loads(whole[:position] + bytes([whole[position] ^ 0x41]) + whole[position + 1 :])
+
+
+def test_a_pickle_with_damaged_tensors():
+    torch = pytest.importorskip("torch")
+    ix = ks.Indexer()
+    ix.insert(torch.tensor([4, 6]))
+    rebuild, (header, contents) = ix.__reduce__()
+    damaged = [(header, other) for other in ({}, None, {"keys": 4}, {"kays": contents["keys"]})]
+    damaged += [(other, contents) for other in (header[:-1], 7, header.replace('"torch"', "null"))]
+    for arguments in damaged:
+        with pytest.raises(ks.FormatError):
+            rebuild(*arguments)

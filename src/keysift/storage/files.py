@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,6 +34,8 @@ def save(c: Any, path: str | os.PathLike[str]) -> None:
         c._save_shards(path)
     else:
         target = as_path(path)
+        if os.path.basename(os.fsdecode(path)) in ("", "."):
+            raise IsADirectoryError(f"path must name a file, but {os.fsdecode(path)!r} names a folder")
         write(snapshot.take(c), target)
 
 
@@ -61,6 +65,7 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
         from keysift.storage import folders
 
         return folders.load_whole(source, device)
+    _refuse_special(source)
     source.open("rb").close()  # Raises the usual errors for a missing or unreadable file.
     # A mapped file would stay in memory beside its copy.
     unmapped: dict[str, Any] = {"backend": "pread"} if [*map(int, __version__.split(".")[:2])] >= [0, 8] else {}
@@ -81,13 +86,38 @@ def as_path(path: Any) -> Path:
     return Path(os.fsdecode(path))
 
 
+def _refuse_special(path: Path) -> None:
+    """A pipe or a device can be neither replaced nor read out of order."""
+    with contextlib.suppress(FileNotFoundError):
+        mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
+            raise IsADirectoryError(f"path must name a file, but {path} is a folder")
+        if not stat.S_ISREG(mode):
+            raise OSError(f"path must name a regular file, but {path} is a pipe or a device; use pickle for streams")
+
+
+def sync_folder(folder: Path) -> None:
+    """Puts a folder's entries on disk, where that can be done: Windows and some file systems refuse."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that takes the place of `path`, and its permissions, once it is whole and on disk."""
+    _refuse_special(path)
     target = path.resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    temporary = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    # A name may have 255 bytes, and a character takes up to four.
+    temporary = target.with_name(f".{target.name[:24]}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         temporary.touch()
         if target.exists():
@@ -99,5 +129,6 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         temporary.chmod(mode)
         os.replace(temporary, target)
+        sync_folder(target.parent)
     finally:
         temporary.unlink(missing_ok=True)

@@ -35,7 +35,9 @@ class Manifest(NamedTuple):
 
 
 def write_pieces(folder: Path, label: str, table: Any) -> list[tuple[str, int]]:
+    folder = folder.resolve()  # A link may name a folder that does not exist yet.
     folder.mkdir(exist_ok=True)
+    files.sync_folder(folder.parent)
     header, contents = snapshot.take(table)
     header["settings"].update(capacity=0, frozen=False)
     count = len(contents.get("keys", ()))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.util
 import json
+import re
 import sys
 from typing import Any
 
+from keysift.arrays import place_on
+from keysift.errors import FormatError
 from keysift.runtime.dtypes import SIGNED, UNSIGNED
 from keysift.storage import snapshot
 
@@ -40,12 +43,23 @@ def send_as_bytes(cls: type) -> None:
 def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu") -> Any:
     """Pickles name this function, so its name and arguments are part of the saved format."""
     if isinstance(contents, bytes):
+        from safetensors import SafetensorError
         from safetensors.numpy import load
 
-        return snapshot.from_tensors(load(contents), {"keysift": header, "crc32": checksum}, device, "the pickle")
+        try:
+            with snapshot.reading("the pickle"):
+                tensors = load(contents)
+                if not (isinstance(header, str) and re.fullmatch(r"(cpu|cuda|gpu)(:\d+)?", device)):
+                    raise ValueError(f"it lacks a header, or names the device {device!r}")
+        except SafetensorError as error:
+            raise FormatError(f"the pickle is damaged: {error}") from error
+        return snapshot.from_tensors(tensors, {"keysift": header, "crc32": checksum}, device, "the pickle")
     parsed = snapshot.parse_header(header, "the pickle")
-    place = snapshot.place_for(parsed, next(iter(contents.values())).device)
-    assert place is not None
+    with snapshot.reading("the pickle"):
+        device = [*contents.values()][0].device  # noqa: RUF015 (`next` would raise StopIteration)
+        if parsed["library"] != "torch":
+            raise ValueError(f"it holds tensors, but names the library {parsed['library']}")
+    place = place_on("torch", device)
     with snapshot.reading("the pickle"):
         taken = {name: place.take(tensor, name) for name, tensor in contents.items()}
         for name in parsed.get("as_signed", ()):
