@@ -10,9 +10,11 @@ import torch
 from keysift import compiling  # noqa: F401 (registers the operators that exported programs call)
 from keysift.arrays import as_count, as_dtype, place_of, place_on, take_mask
 from keysift.arrays.place import untraced
+from keysift.container import reads, writes
 from keysift.distributed.team import Team
 from keysift.errors import refuse_torchscript
 from keysift.hashing import Indexer
+from keysift.runtime.interrupts import atomic
 from keysift.selection import TopK, segment_topk
 
 __all__ = ["IdLookup", "SegmentTopK"]
@@ -39,13 +41,38 @@ class SegmentTopK(torch.nn.Module):
         return f"k={self.k}"
 
 
+class _Unloaded(torch.nn.Parameter):
+    """An attribute of an `IdLookup` that was built on the meta device, as Transformers' loader needs it.
+
+    That loader sizes only parameters and buffers, and assigns `empty_like` of those that a checkpoint lacks.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        function = torch.zeros_like if function is torch.empty_like else function
+        return super().__torch_function__(function, types, arguments, keywords or {})
+
+
+@reads
+def _contents(indexer: Indexer) -> dict[str, torch.Tensor]:
+    return {"keys": indexer.decode(torch.arange(indexer.capacity, device=indexer.device)), "count": indexer.size}
+
+
+@writes
+def _replace_keys(indexer: Indexer, keys: torch.Tensor) -> None:
+    indexer.clear()
+    indexer.insert(keys)
+
+
 class IdLookup(torch.nn.Module):
     """Raw ids to the rows of an `nn.Embedding(capacity + 1, d, padding_idx=capacity)`. It does not wait for the GPU.
 
     Known ids always resolve. In training, unseen ids get the next free rows, where `admit` allows; in `eval()` none
-    do. All others map to row `capacity`. `state_dict()` holds `keys`, `[capacity]`, and their `count`.
+    do. All others map to row `capacity`. `state_dict()` holds the attributes `keys` and `count`. They are copies, and
+    assigning both loads them.
 
-    With a `process_group`, training calls are collective, and wait: all ranks number the ids of all ranks alike.
+    With a `process_group`, training calls are collective, and wait: all ranks start from rank 0's table, and number
+    the ids of all ranks alike.
 
     >>> import torch
     >>> lookup = ks.nn.IdLookup(100)
@@ -57,18 +84,53 @@ class IdLookup(torch.nn.Module):
 
     __prepare_scriptable__ = staticmethod(refuse_torchscript)
 
+    # Older pickles lack these.
+    _on_meta = False
+    """Whether the device is still open. The table waits on the CPU meanwhile."""
+    _in_step = False
+    """Whether the table has changed only in collective calls since the ranks took rank 0's."""
+    _assigned: tuple[str, torch.Tensor] | None = None
+    """One of `keys` and `count`, until the other is assigned too."""
+
     def __init__(self, capacity: int, *, key_dtype: Any = torch.int64, process_group: Any = None) -> None:
         super().__init__()
         self.capacity = as_count(capacity, "capacity")
         self.key_dtype = getattr(torch, as_dtype(key_dtype, "key_dtype").name)
         self._team = None if process_group is None else Team(process_group)
         default = torch.get_default_device()
+        self._on_meta = default.type == "meta"
         # The table is no buffer, because DistributedDataParallel overwrites those.
         self._indexer = Indexer(
-            self.capacity, key_dtype=self.key_dtype, device="cpu" if default.type == "meta" else default, grow=False
+            self.capacity, key_dtype=self.key_dtype, device="cpu" if self._on_meta else default, grow=False
         )
 
+    @property
+    def keys(self) -> torch.Tensor:
+        """The id of each row, `[capacity]`; zeros from `count` on."""
+        return self._as_attribute(_contents(self._indexer)["keys"])
+
+    @property
+    def count(self) -> torch.Tensor:
+        """How many rows are in use, as a 0-d tensor."""
+        return self._as_attribute(self._indexer.size)
+
+    def _as_attribute(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _Unloaded(tensor, requires_grad=False) if self._on_meta else tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("keys", "count"):
+            super().__setattr__(name, value)
+        elif not isinstance(value, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        elif self._assigned is None or self._assigned[0] == name:
+            self._assigned = name, value.detach()
+        else:
+            both, self._assigned = dict([self._assigned, (name, value.detach())]), None
+            self._load(**both, assign=True)
+
     def forward(self, ids: torch.Tensor, admit: torch.Tensor | None = None) -> torch.Tensor:
+        if self._assigned is not None:
+            raise RuntimeError(f"only this IdLookup's {self._assigned[0]} was assigned; assign both keys and count")
         if self.training and self._team is not None:
             self._admit_together(self._team, ids, admit)
         elif self.training and admit is not None:
@@ -81,29 +143,48 @@ class IdLookup(torch.nn.Module):
         return torch.where(ids < 0, self.capacity, ids)
 
     @untraced
+    @atomic
     def _admit_together(self, team: Team, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
-        with team.step("IdLookup") as step:
+        with team.step(f"IdLookup(key_dtype={self.key_dtype})") as step:
             unseen = Indexer(key_dtype=self.key_dtype, device=self._indexer.device)
             place, wanted = place_on("torch", unseen.device), self._indexer.lookup(ids) < 0
             admitted = take_mask(place, admit, tuple(wanted.shape))
             unseen.insert(ids, mask=wanted if admitted is None else wanted & admitted)
             keys = unseen.keys()
-            step.outgoing = [len(keys)] * team.size
-        if any(step.incoming):
+            step.outgoing, step.flag, step.on_gpu = [len(keys)] * team.size, not self._in_step, place.on_gpu
+        if step.flag:
+            self._take_first_table(team)
+            self._admit_together(team, ids, admit)
+        elif any(step.incoming):
             self._indexer.insert(team.gather(keys, step.incoming))
+
+    def _take_first_table(self, team: Team) -> None:
+        mine = self._indexer.keys()
+        first = team.broadcast(mine, team.counts("IdLookup's table", len(mine))[0])
+        with team.step("IdLookup's capacity"):
+            if len(first) > self.capacity:
+                raise ValueError(f"rank 0 has {len(first)} ids, which do not fit a capacity of {self.capacity}")
+        if team.rank:
+            _replace_keys(self._indexer, first)
+        self._in_step = True
 
     def extra_repr(self) -> str:
         return f"capacity={self.capacity}, key_dtype={self.key_dtype}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        device = fn(torch.empty(0, dtype=torch.int64, device=self._indexer.device)).device
-        if device != self._indexer.device:
-            self._indexer = self._indexer.to(device)
+        probe = torch.empty(0, dtype=torch.int64, device=self._indexer.device)
+        if (moved := fn(probe)) is not probe:
+            self._move(moved.device)
         return super()._apply(fn, recurse)
 
+    @atomic
+    def _move(self, device: torch.device) -> None:
+        if device.type != "meta" and device != self._indexer.device:
+            self._indexer = self._indexer.to(device)
+        self._on_meta = device.type == "meta"
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "keys"] = self._indexer.decode(torch.arange(self.capacity, device=self._indexer.device))
-        destination[prefix + "count"] = self._indexer.size
+        destination.update({prefix + name: tensor for name, tensor in _contents(self._indexer).items()})
 
     def _load_from_state_dict(
         self,
@@ -123,12 +204,19 @@ class IdLookup(torch.nn.Module):
             missing_keys += missing
             return
         try:
-            keys = self._saved_keys(*[state_dict[name] for name in names])
+            keys, count = (state_dict[name] for name in names)
+            self._load(keys, count, assign=local_metadata.get("assign_to_params_buffers", False))
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{names[0]}: {error}")
-            return
-        self._indexer.clear()
-        self._indexer.insert(keys)
+
+    @atomic
+    def _load(self, keys: torch.Tensor, count: torch.Tensor, assign: bool) -> None:
+        """With `assign`, a module on the meta device moves to that of `keys`, as its parameters would."""
+        used = self._saved_keys(keys, count)
+        if assign and self._on_meta:
+            self._move(keys.device)
+        _replace_keys(self._indexer, used)
+        self._in_step, self._assigned = False, None
 
     def _saved_keys(self, keys: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
         """The keys in use, once they are seen to fit and to be distinct."""

@@ -5,6 +5,7 @@ Every rank can make all ranks' batches, so it keeps a plain container beside the
 
 import copy
 import datetime
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -158,6 +159,39 @@ def training(job):
     assert lookup([4, 10 + job.rank], admit=[job.rank == 0, False]).tolist() == [0, 9]
     if job.rank == 0:
         assert lookup.eval()([4, 5]).tolist() == [0, 9]
+
+
+def different_tables(job):
+    lookup = ks.nn.IdLookup(8, process_group=dist.group.WORLD).to(job.device)
+    for loader, expected in [(0, [0, 1, 2, 3]), (job.size - 1, [0, 1, 2, 3] if job.size > 1 else [2, 3, 1, 0])]:
+        if job.rank == loader:
+            keys = [40, 30] if lookup.count else [10, 20, 30]
+            lookup.load_state_dict({"keys": torch.tensor(keys), "count": torch.tensor(len(keys))})
+        assert lookup([10, 20, 30, 40]).tolist() == expected
+    if job.size > 1:
+        small = ks.nn.IdLookup(2 if job.rank else 8, process_group=dist.group.WORLD)
+        if job.rank == 0:
+            small.load_state_dict(lookup.state_dict())
+        with pytest.raises(ValueError, match="capacity of 2"):
+            small([1])
+
+
+def two_backends(job):
+    """Only rank 0 is on the GPU, since NCCL takes one rank a card. So with several ranks, all goes by gloo."""
+    device, sent, original = "cpu" if job.rank else "cuda", [], dist.all_to_all_single
+    m = ks.distributed.ShardedHashMap(device=device)
+    lookup = ks.nn.IdLookup(9, process_group=dist.group.WORLD).to(device)
+    m.insert([job.rank], [job.rank + 5])
+    assert lookup([job.rank + 7]).tolist() == [job.rank]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", lambda *x: sent.append(x[1].device.type) or original(*x))
+        for call, bad in itertools.product((m.get, m.erase, lookup), range(job.size)):
+            with pytest.raises(TypeError, match="float"):
+                call(torch.tensor([0.5 if job.rank == bad else 0], device=device))
+        assert set(sent) == {"cpu"}
+        assert m.get([0]).tolist() == [5]
+    assert sent[-3:] == ["cpu", *["cpu" if job.size > 1 else "cuda"] * 2]
+    assert m.items()[0].tolist() == list(range(job.size))
 
 
 def death(job):

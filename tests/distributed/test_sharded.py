@@ -18,7 +18,7 @@ pytest.importorskip("torch")
 from keysift.distributed.operations import PARTITION
 from tests.distributed import ranks
 
-EVERYTHING = "histories", "bad_input", "cost", "training"
+EVERYTHING = "histories", "bad_input", "cost", "training", "different_tables"
 
 
 def launch(size, folder, *checks, backend="gloo", device="cpu"):
@@ -60,6 +60,13 @@ def test_ranks_on_one_gpu(torch_backend, tmp_path, transport, size):
     if not torch_backend.on_gpu:
         pytest.skip("needs a GPU")
     launch(size, tmp_path, *EVERYTHING, "save", "load", backend=transport, device="cuda")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_ranks_agree_on_one_of_two_backends(torch_backend, tmp_path, size):
+    if not torch_backend.on_gpu:
+        pytest.skip("needs a GPU")
+    launch(size, tmp_path, "two_backends", backend="cpu:gloo,cuda:nccl", device="cuda")
 
 
 @pytest.mark.parametrize(("shape", "dtype", "size"), [((5000,), "i8", 3), ((3000, 3), "u1", 300), ((0,), "i8", 2)])

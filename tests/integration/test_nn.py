@@ -50,3 +50,84 @@ def test_a_bad_state_dict_changes_nothing(keys, count, message):
     with pytest.raises(RuntimeError, match=r"(?s)Missing.*count.*Unexpected.*extra"):
         lookup.load_state_dict({"keys": torch.tensor(keys), "extra": torch.tensor(0)})
     assert lookup.eval()(torch.tensor([5, 1])).tolist() == [0, 2]
+
+
+def new_model():
+    return torch.nn.Sequential(ks.nn.IdLookup(4), torch.nn.Embedding(5, 2))
+
+
+def rows_of(lookup):
+    return lookup.eval()(torch.tensor([0, 2**62, -7, 9])).tolist()
+
+
+@pytest.fixture
+def trained():
+    model = new_model()
+    model(torch.tensor([2**62, 0, -7]))
+    return model
+
+
+def test_id_lookup_state_is_attributes_that_can_be_assigned(trained):
+    lookup = ks.nn.IdLookup(4)
+    assert (trained[0].keys.tolist(), trained[0].count.tolist()) == ([2**62, 0, -7, 0], 3)
+    lookup.count = trained[0].count
+    with pytest.raises(RuntimeError, match="assign both"):
+        rows_of(lookup)
+    lookup.keys = trained[0].keys
+    assert rows_of(lookup) == [1, 0, 2, 4] and not [*lookup.parameters(), *lookup.buffers()]
+
+
+def test_id_lookup_in_distributed_checkpoints_and_safetensors(trained, tmp_path):
+    from safetensors.torch import load_model, save_model
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    set_model_state_dict(first := new_model(), get_model_state_dict(trained))
+    save_model(trained, tmp_path / "model")
+    load_model(second := new_model(), tmp_path / "model")
+    assert rows_of(first[0]) == rows_of(second[0]) == [1, 0, 2, 4]
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_id_lookup_on_the_meta_device(torch_backend, trained, assign):
+    with torch.device("meta"):
+        built = new_model()
+    for model in built.float(), new_model().to("meta"):
+        if not assign:
+            model.to_empty(device=torch_backend.device)
+        model.load_state_dict(trained.to(torch_backend.device).state_dict(), assign=assign)
+        assert rows_of(model[0]) == [1, 0, 2, 4] and type(model[0].keys) is torch.Tensor
+        assert torch_backend.owns(model[0].keys)
+
+
+def test_id_lookup_in_from_pretrained(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Base(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.embedding = torch.nn.Embedding(5, 2)
+            self.post_init()
+
+    class Model(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.lookup = ks.nn.IdLookup(4)
+
+    Base(transformers.PretrainedConfig()).save_pretrained(tmp_path / "base")
+    model = Model.from_pretrained(tmp_path / "base")
+    assert model.lookup.train()(torch.tensor([2**62, 0, -7])).tolist() == [0, 1, 2]
+    model.save_pretrained(tmp_path / "tuned")
+    loaded = Model.from_pretrained(tmp_path / "tuned")
+    assert rows_of(loaded.lookup) == [1, 0, 2, 4] and len([*loaded.parameters()]) == 1
+
+
+def test_an_averaged_model_takes_the_table_by_its_state_dict():
+    model = new_model()
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    model(torch.tensor([2**62, 0, -7]))
+    averaged.update_parameters(model)
+    assert rows_of(averaged.module[0]) == [4] * 4
+    averaged.module[0].load_state_dict(model[0].state_dict())
+    assert rows_of(averaged.module[0]) == [1, 0, 2, 4]

@@ -46,6 +46,12 @@ def test_jax_queue():
     assert (popped.keys.tolist(), popped.values.tolist(), len(q), q.capacity) == ([3], [0.75], 1, 4)
 
 
+def test_a_whole_model_with_an_id_lookup():
+    torch = pytest.importorskip("torch")
+    model = torch.load(FOLDER / "id_lookup.pt", weights_only=False)
+    assert model(torch.tensor([10, 5, 70])).tolist() == [1, 2, 0] and model[0].keys.tolist() == [70, 10, 5, 0]
+
+
 def test_sharded_indexer():
     pytest.importorskip("torch")
     assert ks.load(FOLDER / "sharded_indexer").keys().tolist() == [70, 10, 40]

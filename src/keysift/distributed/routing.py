@@ -18,6 +18,7 @@ class Route:
         self, team: Team, step: Step, place: Place, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None
     ) -> None:
         self._team, self._step, self._place = team, step, place
+        step.on_gpu = place.on_gpu
         flat = _canonical(place, keys).reshape(length_of_write(batch_shape(keys.shape, key_shape)), *key_shape)
         self._grouped, self._positions, step.outgoing = place.run(PARTITION, (flat, mask), team.size, (draw_seed(),))
 

@@ -105,7 +105,7 @@ class Sharded:
         """All ranks' keys and values, in no particular order."""
         local = self._local if self._settled else HashMap(**self._layout(), device=self._place_for().device)
         keys, values = local.items()
-        counts = self._team.counts(call, len(keys))
+        counts = self._team.counts(call, len(keys), keys.is_cuda)
         return self._team.gather(keys, counts), self._team.gather(values, counts)
 
     def _share_of(self, count: int) -> int:

@@ -26,6 +26,8 @@ class Step:
     incoming: list[int] = dataclasses.field(default_factory=list)
     flag: bool = False
     """True on all ranks if it was true on one."""
+    on_gpu: bool | None = None
+    """Whether the rows that this rank will exchange are on a GPU; `None` keeps the last step's backend."""
 
 
 class Team:
@@ -38,6 +40,8 @@ class Team:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._has_nccl, self._has_cpu = backends.get("cuda") == "nccl", "cpu" in backends
+        self._rows_by_nccl = not self._has_cpu
+        """The ranks agree on this, since a collective on one backend never meets one on another."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Team:
         return self
@@ -57,15 +61,20 @@ class Team:
             yield step
         except Exception as error:
             failure = error
-        # Counts that are on the GPU stay there until the one wait for the whole header.
-        counts = torch.as_tensor(step.outgoing)
-        rest = torch.tensor([[step.flag, failure is not None, zlib.crc32(call.encode())]] * self.size)
-        header = torch.cat([counts[:, None], rest.to(counts.device, non_blocking=True)], 1)
-        both = torch.cat([counts[:, None], self.exchange(header, [1] * self.size, [1] * self.size)], 1)
-        outgoing, incoming, flags, failures, names = zip(*both.tolist(), strict=True)
+        # The header's backend depends on the group alone: a rank that failed may not know where its rows would be.
+        # Under NCCL alone, counts that are on a GPU stay there until the one wait for the whole header.
+        counts = torch.as_tensor(step.outgoing)[:, None]
+        wire = "cpu" if self._has_cpu else self._wire(counts)
+        counts = counts.to(wire)
+        fields = [step.flag, failure is not None, zlib.crc32(call.encode()), step.on_gpu is True, step.on_gpu is False]
+        header = torch.cat([counts, torch.tensor([fields] * self.size, device="cpu").to(wire, non_blocking=True)], 1)
+        both = torch.cat([counts, self._exchange(header, [1] * self.size, [1] * self.size, wire)], 1)
+        outgoing, incoming, flags, failures, names, on_gpu, on_cpu = zip(*both.tolist(), strict=True)
         if any(failures) or len(set(names)) > 1:
             self._raise_together(call, failure)
         step.outgoing, step.incoming, step.flag = list(outgoing), list(incoming), any(flags)
+        if self._has_nccl and self._has_cpu and any(on_gpu + on_cpu):
+            self._rows_by_nccl = all(on_gpu)
 
     def _raise_together(self, call: str, failure: Exception | None) -> None:
         kind = next((kind for kind in _RELAYED if isinstance(failure, kind)), RuntimeError)
@@ -79,7 +88,13 @@ class Team:
 
     def exchange(self, rows: torch.Tensor, outgoing: Sequence[int], incoming: Sequence[int]) -> torch.Tensor:
         """Send consecutive rows to each rank, and return those received, in rank order."""
-        wire = rows.device if rows.is_cuda and self._has_nccl else self.default_device() or "cpu"
+        return self._exchange(rows, outgoing, incoming, self._wire(rows))
+
+    def _wire(self, rows: torch.Tensor) -> Any:
+        """Returns the device from which rows are sent."""
+        return "cpu" if not self._rows_by_nccl else rows.device if rows.is_cuda else "cuda"
+
+    def _exchange(self, rows: torch.Tensor, outgoing: Sequence[int], incoming: Sequence[int], wire: Any) -> Any:
         sent = as_bytes(rows).to(wire)  # Backends lack some dtypes.
         received = sent.new_empty((sum(incoming), sent.shape[1]))
         dist.all_to_all_single(received, sent, list(incoming), list(outgoing), self.group)
@@ -90,10 +105,17 @@ class Team:
         copies = from_bytes(as_bytes(rows).repeat(self.size, 1), rows)
         return self.exchange(copies, [len(rows)] * self.size, counts)
 
-    def counts(self, call: str, count: int) -> list[int]:
+    def broadcast(self, rows: torch.Tensor, count: int) -> torch.Tensor:
+        """Returns rank 0's rows, of which there are `count`."""
+        shared = as_bytes(rows.new_empty((count, *rows.shape[1:])) if self.rank else rows).to(self._wire(rows))
+        if count:
+            dist.broadcast(shared, group=self.group, group_src=0)
+        return from_bytes(shared.to(rows.device), rows)
+
+    def counts(self, call: str, count: int, on_gpu: bool | None = None) -> list[int]:
         """A number from each rank."""
         with self.step(call) as step:
-            step.outgoing = [count] * self.size
+            step.outgoing, step.on_gpu = [count] * self.size, on_gpu
         return step.incoming
 
     def gather_objects(self, value: Any) -> list[Any]:
