@@ -9,7 +9,7 @@ from tests import processes
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-def test_forks_during_a_first_call_a_compile_and_writes():
+def test_forks_during_an_import_a_first_call_a_compile_and_writes():
     code = """
         import os, signal, sys, threading, time, numpy as np, keysift as ks
 
@@ -30,6 +30,7 @@ def test_forks_during_a_first_call_a_compile_and_writes():
             done()
             thread.join()
 
+        beside(lambda: __import__("joblib"), lambda: "joblib" in sys.modules, lambda: __import__("joblib").cpu_count())
         beside(lambda: ks.merge([1], [2]), lambda: "numba" in sys.modules, selects)
 
         from numba.core.compiler_lock import global_compiler_lock
@@ -42,4 +43,4 @@ def test_forks_during_a_first_call_a_compile_and_writes():
                 counts.insert(keys, 1, reduce="sum")
         beside(count, lambda: counts.device, lambda: len(set(counts.get(keys).tolist())) == 1, enough.set)
         """
-    assert processes.run(code).split() == ["0"] * 3
+    assert processes.run(code).split() == ["0"] * 4

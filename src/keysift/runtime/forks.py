@@ -1,6 +1,6 @@
 """A fork waits for the other threads to be out of what a child could not finish for them.
 
-That is an atomic section, an import that keysift or Numba makes, and anything under Numba's or LLVM's lock.
+That is an atomic section, an import that keysift makes or may need, and anything under Numba's or LLVM's lock.
 """
 
 from __future__ import annotations
@@ -18,14 +18,19 @@ from keysift.runtime.interrupts import FORKING, INSIDE, TURNSTILE
 
 _PATIENCE = 60
 """After this many seconds the fork goes ahead, since the other thread may be waiting for the one that forks."""
+_NEEDED = "keysift", "joblib", "llvmlite", "narwhals", "numba", "safetensors", "torch"
+"""The packages that a call may import. Other imports are not waited for, since a program may run inside one."""
 _held: dict[int, contextlib.ExitStack] = {}
 
 
 def _is_importing(frame: FrameType | None) -> bool:
     importing = False
     while frame is not None:
-        importing |= frame.f_code.co_name in ("_find_and_load", "<module>")
-        if importing and str(frame.f_globals.get("__name__")).partition(".")[0] in ("keysift", "numba"):
+        if frame.f_code.co_name == "_find_and_load":
+            importing = True
+            if str(frame.f_locals.get("name")).partition(".")[0] in _NEEDED:
+                return True
+        elif importing and str(frame.f_globals.get("__name__")).startswith("keysift."):
             return True
         frame = frame.f_back
     return False
