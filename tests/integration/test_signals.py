@@ -1,6 +1,7 @@
 """A signal handler meets a container as it was before a call, or as it is after."""
 
 import contextlib
+import copy
 import itertools
 import pickle
 import signal
@@ -21,20 +22,26 @@ pytestmark = [
 ]
 
 
-@contextlib.contextmanager
-def ticking(handler):
-    """Calls `handler` 30 µs after the start, and after each of its own returns. A handler that raises stops it."""
-    running = True
+def with_timer(handler, call, *arguments):
+    """Makes a call while a timer keeps running `handler`, and waits until it has run once more.
+
+    The pauses start at 30 µs and grow, so that a slow machine gets through too. A handler that raises stops the timer.
+    """
+    pauses, running = [30e-6], True
 
     def tick(*_):
         if running:
             handler()
-            signal.setitimer(signal.ITIMER_REAL, 30e-6)
+            pauses.append(1.2 * pauses[-1])
+            signal.setitimer(signal.ITIMER_REAL, pauses[-1])
 
     previous = signal.signal(signal.SIGALRM, tick)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 30e-6)
-        yield
+        signal.setitimer(signal.ITIMER_REAL, pauses[0])
+        call(*arguments)
+        ticks = len(pauses)
+        while len(pauses) == ticks:
+            time.sleep(1e-4)
     finally:
         running = False
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -71,8 +78,14 @@ class Stop(Exception):
     pass
 
 
-def stop():
-    raise Stop
+def stop_after(ticks):
+    turns = itertools.count()
+
+    def handler():
+        if next(turns) == ticks:
+            raise Stop
+
+    return handler
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -80,19 +93,17 @@ def test_a_handler_that_reads_saves_or_raises_meets_whole_writes(backend, rng, n
     twin, read, saved = (new_container(name, backend, 10, grow=True) for _ in range(3))
     seen = []
     for write in history(name, backend, rng):
-        stopped, before = twin.to(twin.device), contents(backend, twin)
+        copies, before = [copy.copy(twin) for _ in range(4)], contents(backend, twin)
         write(twin)
         after = contents(backend, twin)
         for container, look in (read, lambda c: c), (saved, lambda c: pickle.loads(pickle.dumps(c))):
             seen.clear()
-            with ticking(lambda c=container, look=look: seen.append(contents(backend, look(c)))):
-                write(container)
-                time.sleep(1e-4)
+            with_timer(lambda c=container, look=look: seen.append(contents(backend, look(c))), write, container)
             assert seen[-1] == after and set(seen) <= {before, after}
-        with pytest.raises(Stop), ticking(stop):
-            write(stopped)
-            time.sleep(10)
-        assert contents(backend, stopped) in (before, after)
+        for turn, stopped in enumerate(copies):
+            with contextlib.suppress(Stop):
+                with_timer(stop_after(2 * turn), write, stopped)
+            assert contents(backend, stopped) in (before, after)
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -115,11 +126,12 @@ def test_a_handler_may_write_during_writes_and_reads(backend, name):
         np.testing.assert_array_equal(keys[np.isfinite(values)], values[np.isfinite(values)])
         return keys[np.isfinite(values)]
 
-    for _ in range(4):
-        turns = iter(range(3))
-        with ticking(lambda turns=turns: next(turns, None) is None or add()):
-            add()
-            assert set(np.bincount(stored() // 500)) <= {0, 500}
+    def read():
+        assert set(np.bincount(stored() // 500)) <= {0, 500}
+
+    for call in add, read, add, read:
+        turns = iter(range(4))
+        with_timer(lambda turns=turns: next(turns, None) is None or add(), call)
     assert len(added) > 4
     np.testing.assert_array_equal(stored(), np.sort(np.concatenate(added)))
 
@@ -128,9 +140,7 @@ def test_a_handler_meets_a_whole_load_of_an_id_lookup(torch_backend):
     lookup, other = (ks.nn.IdLookup(50_000).to(torch_backend.device) for _ in range(2))
     lookup(torch_backend.array(np.arange(7))), other(torch_backend.array(np.arange(50_000)))
     state, counts = other.state_dict(), []
-    with ticking(lambda: counts.append(int(lookup.state_dict()["count"]))):
-        lookup.load_state_dict(state)
-        time.sleep(1e-4)
+    with_timer(lambda: counts.append(int(lookup.state_dict()["count"])), lookup.load_state_dict, state)
     assert counts[-1] == 50_000 and set(counts) <= {7, 50_000}
 
 
