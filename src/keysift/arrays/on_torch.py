@@ -41,7 +41,8 @@ def _is_plain(tensor: Array) -> bool:
     if is_dynamo_compiling():
         return True
     try:
-        return tensor.data_ptr() > 16 * tensor.storage_offset() and not (tensor.is_neg() or tensor.is_nested)
+        has_memory = tensor.data_ptr() > 16 * tensor.storage_offset() or tensor.numel() == 0
+        return has_memory and not (tensor.is_neg() or tensor.is_nested)
     except RuntimeError:
         return False
 
@@ -70,9 +71,10 @@ class TorchPlace(Place):
         return super().take_rows(value, name)
 
     def plain(self, array: Array, name: str) -> Array:
-        if is_dynamo_compiling() or (type(array) is Tensor and array.dtype in _DTYPES and _is_plain(array)):
+        if is_dynamo_compiling():
             return array
-        return torch_memory.as_plain(array, name)
+        is_plain = type(array) in torch_memory.PLAIN_TYPES and not array.is_quantized and _is_plain(array)
+        return array if is_plain else torch_memory.as_plain(array, name)
 
     def _adopt(self, value: Any, name: str) -> Array:
         if not isinstance(value, Tensor):

@@ -8,6 +8,7 @@ import torch
 
 from keysift.arrays.place import EMPTY_ADDRESS
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRANSFORMED = (
     "keysift cannot run under `torch.func` transforms (vmap, grad, jvp, functionalize); call it outside the "
     "transformed function. It takes whole batches, and its results work with `backward()`"
@@ -79,12 +80,12 @@ def address_of(tensor: Any) -> int:
     Arguments were checked before, but a transform or a fake mode also wraps the tensors that a call itself makes.
     """
     try:
-        address: int = tensor.data_ptr() if type(tensor) is torch.Tensor else 0
+        address: int = tensor.data_ptr() if type(tensor) in PLAIN_TYPES else 0
     except RuntimeError:
         address = 0
     if address:
         return address
-    if type(tensor) is not torch.Tensor:
+    if type(tensor) not in PLAIN_TYPES:
         raise TypeError(f"this call needs real tensors, and cannot run on a {type(tensor).__name__} or under its mode")
     if tensor.numel():
         raise TypeError(_TRANSFORMED)
