@@ -98,6 +98,7 @@ def test_what_numpy_reads_of_pandas_stays_readable():
     for values in ([1j], np.array([1], "M8[s]"), np.array([1], "f2"), pd.arrays.SparseArray([3]), [True]):
         series = pd.Series(values)
         assert_same_bits(ks.merge_by_key([0], series, [1], series)[1], np.tile(np.asarray(series), 2))
+    assert ks.unique(pd.MultiIndex.from_arrays([[4, 4]]), key_shape=(1,)).tolist() == [[4]]
     assert ks.unique(pd.RangeIndex(2)).tolist() == [0, 1]
     assert ks.unique(pd.DataFrame({"a": [1], "b": [2]})[:0], key_shape=(2,)).shape == (0, 2)
 

@@ -1,5 +1,6 @@
 """Lists that NumPy would change, keys of unusual kinds, and arguments that no call can serve."""
 
+import collections
 import datetime
 import json
 import pickle
@@ -31,6 +32,7 @@ def test_integers_in_a_list_of_floats_are_not_rounded():
     mixed = [B + 1, B + 2, np.nan]
     for call in (
         ks.unique,
+        lambda x: ks.unique(collections.deque(x)),
         lambda x: ks.topk(x, 1),
         lambda x: ks.HashMap().insert([1, 2, 3], x),
         lambda x: ks.PriorityQueue().push(x),
@@ -39,6 +41,7 @@ def test_integers_in_a_list_of_floats_are_not_rounded():
     ):
         with pytest.raises(ValueError, match=f"holds the integer {B + 1}"):
             call(mixed)
+    assert ks.Indexer().lookup(mixed).tolist() == [-1, -1, -1]
     assert ks.topk([B, 10**30, 0.5, np.inf], 3).values.tolist() == [np.inf, 1e30, B]
 
 

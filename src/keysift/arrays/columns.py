@@ -56,9 +56,10 @@ def names_of(value: Any) -> list[Any] | None:
         return None
     import narwhals as nw
 
-    if nw.dependencies.is_pandas_like_index(value):
-        return list(value.names) if value.nlevels > 1 else None
-    if nw.dependencies.is_pandas_like_dataframe(value):
+    pandas = nw.dependencies.get_pandas()
+    if pandas and isinstance(value, pandas.MultiIndex):
+        return [level if name is None else name for level, name in enumerate(value.names)]
+    if pandas and isinstance(value, pandas.DataFrame):
         return list(value.columns)
     return getattr(_open(value, "a frame"), "columns", None)
 

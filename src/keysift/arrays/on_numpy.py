@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays import columns, remedies
+from keysift.arrays import columns, literals, remedies
 from keysift.arrays.place import Array, Place, row_stride, run_on_host, untraced
 from keysift.runtime import dtypes
 from keysift.runtime.dtypes import DType
@@ -58,6 +59,8 @@ def _as_ndarray(value: Any, name: str) -> NDArray[Any]:
         return place.to_numpy(place.plain(value, name))
     if isinstance(value, np.ma.MaskedArray) and _has_masked(value):
         raise TypeError(f"{name} has masked entries, which would be read as data; fill or drop them first")
+    if isinstance(value, collections.deque | collections.UserList):
+        return literals.to_array(list(value), name, None)
     if (array := columns.read(value, name)) is not None:
         return array
     array = np.asarray(value)

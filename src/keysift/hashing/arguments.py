@@ -10,7 +10,7 @@ import numpy as np
 from keysift.arrays import Array, Place, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
 from keysift.hashing.operations import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
-from keysift.runtime.dtypes import BOOL, SIGNED, DType
+from keysift.runtime.dtypes import BOOL, FLOAT32, SIGNED, DType
 
 Shape = tuple[int, ...]
 _REDUCTIONS = ("last", "first", "sum", "min", "max")
@@ -39,6 +39,16 @@ def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) ->
     if dtype.is_float:
         literals.require_unrounded(keys, "keys", dtype)
     return taken.reshape(0, *key_shape) if key_shape and taken.shape == (0,) else taken
+
+
+def dtype_of_queries(place: Place, keys: Any, key_shape: Shape) -> DType:
+    """Returns a key dtype in which to look for `keys` while none is settled."""
+    try:
+        return place.dtype(take_keys(place, keys, None, key_shape))
+    except ValueError:
+        if not is_literal(keys):
+            raise
+        return FLOAT32  # Any number may be looked for among floats.
 
 
 def take_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:

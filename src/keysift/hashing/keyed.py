@@ -9,7 +9,7 @@ from typing import Any
 from keysift.arrays import Array, Place, as_count, as_dtype, place_on
 from keysift.container import Container, reads, writes
 from keysift.errors import FrozenError
-from keysift.hashing.arguments import as_item_shape, require_storable, take_keys, take_queries
+from keysift.hashing.arguments import as_item_shape, dtype_of_queries, require_storable, take_queries
 from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
 from keysift.hashing.table import Table
 from keysift.runtime.dtypes import BOOL, INT32, DType
@@ -76,7 +76,7 @@ class KeyedContainer(Container):
         table = self._table
         if table is None:
             place = self._place_for(keys, "keys")
-            key = self._key or place.dtype(keys := take_keys(place, keys, None, self._key_shape))
+            key = self._key or dtype_of_queries(place, keys, self._key_shape)
             table = self._empty_table(place, key)
         return table, *take_queries(table.place, keys, table.schema.key, self._key_shape)
 
