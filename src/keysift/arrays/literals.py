@@ -21,11 +21,11 @@ _MAX_AXES = 64
 
 
 def is_literal(value: Any) -> bool:
-    return isinstance(value, _LITERALS)
+    return issubclass(type(value), _LITERALS)  # For an array, `isinstance` takes twice as long.
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, _NUMBERS)
+    return issubclass(type(value), _NUMBERS)
 
 
 def is_empty_list(value: Any, depth: int = 0) -> bool:

@@ -18,8 +18,8 @@ _torch_places: dict[Any, Place] = {}
 def place_of(value: Any, name: str) -> Place:
     """Where an argument lives. Lists, numbers, columns and frames count as NumPy."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        if _is_tracing(torch) or (type(value) is not torch.Tensor and _is_symbolic(torch, value)):
+    if torch is not None and ((is_plain := type(value) is torch.Tensor) or isinstance(value, torch.Tensor)):
+        if _is_tracing(torch) or (not is_plain and _is_symbolic(torch, value)):
             from keysift.arrays.on_torch_traced import TracedTorchPlace
 
             return TracedTorchPlace(value.device, name)

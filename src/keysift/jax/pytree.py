@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from keysift.arrays import Array, Place, as_dtype, on_jax, place_on
+from keysift.arrays import Array, Place, as_dtype, jax_calls, on_jax, place_on
 from keysift.container import Container
 from keysift.jax import stamps
 from keysift.storage import pickles
@@ -61,7 +61,7 @@ class Immutable:
     def _create(self, capacity: int, **options: Any) -> None:
         for name, value in options.items():
             if name.endswith("dtype"):
-                on_jax.native_dtype(as_dtype(value, name), name)
+                jax_calls.native_dtype(as_dtype(value, name), name)
         container = self._MUTABLE(capacity, grow=False, **options)
         container._library = "jax"
         container._allocate_in(on_jax.place_on(None, owns_state=False))

@@ -157,7 +157,7 @@ def _floats(place: Place, value: Any, name: str) -> tuple[Array | None, float]:
             return array if dtype is FLOAT32 or dtype is FLOAT64 else place.cast(array, FLOAT32), 0.0
         if isinstance(value, (bool, np.bool_, str)):
             raise TypeError(f"{name} must be a number or an array of numbers, got {value!r}")
-        value = float(max(-_HUGE, min(value, _HUGE)) if type(value) is int else value)
+        value = float(max(-_HUGE, min(value, _HUGE))) if type(value) is int else float(value)  # type: ignore[arg-type]
     if value != value:
         raise ValueError(f"{name} must be a number, got NaN")
     return None, value
