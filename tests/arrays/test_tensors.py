@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 import keysift as ks
 from keysift.arrays import place_on
-from keysift.runtime.operation import Operation, Plan
+from keysift.runtime.operation import Plan
 
 ARGUMENTS = {
     "keys": [7, 3, 7],
@@ -223,9 +223,17 @@ def test_the_compiled_operator_checks_its_tensors(torch_backend):
 
 def test_only_an_absent_array_has_address_zero(torch_backend):
     seen = []
-    probe = Operation.named.get("addresses") or Operation("addresses", lambda _, a, b: [a], cpu="", cuda="")
-    probe.cpu = lambda _, *buffers: seen.extend(buffer.address if buffer else 0 for buffer in buffers)
-    probe.plan = lambda *_: Plan(lambda stream, workspace, *addresses: seen.extend(addresses))
+
+    class Probe:
+        def results(self, options, given, absent):
+            return [given]
+
+        def cpu(self, options, *buffers):
+            seen.extend(buffer.address if buffer else 0 for buffer in buffers)
+
+        def plan(self, *arguments):
+            return Plan(lambda stream, workspace, *addresses: seen.extend(addresses))
+
     empty = torch_backend.array([], "f4")
-    place_on("torch", torch_backend.device).run(probe, (empty, None))
+    place_on("torch", torch_backend.device).run(Probe(), (empty, None))
     assert [address != 0 for address in seen] == [True, False, True]
