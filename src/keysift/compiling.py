@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from keysift.arrays import Array, trees
 from keysift.arrays.locate import is_compiling
 from keysift.arrays.on_torch import TorchPlace
-from keysift.arrays.on_torch_traced import require_traceable
+from keysift.arrays.on_torch_traced import refuse_vmap, require_traceable
 from keysift.arrays.torch_calls import SCHEMA, pack, unpack
 from keysift.container import BY_HANDLE
 from keysift.errors import refuse_torchscript
@@ -64,6 +64,7 @@ def _commit(handle: Array, receipt: Array) -> None:
 for _name, _real, _fake in (("call", _call, _call_fake), ("commit", _commit, _commit)):
     _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"keysift::{_name}", _fake, lib=_LIBRARY)
+_LIBRARY.impl("call", refuse_vmap, "FuncTorchBatched")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """PyTorch's tracers other than Dynamo: the right result, or an error that names the cause."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -52,10 +54,12 @@ def test_traced_containers_work_on_new_data(torch_backend, rng, name, tracer):
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_calls_that_cannot_be_traced_say_so(torch_backend, tracer):
     keys, ix, unsettled = torch_backend.array([7, 3, 7]), new_container("Indexer", torch_backend), ks.Indexer()
-    for call in ks.unique, unsettled.insert, lambda _: ix.keys(), lambda _: ks.Indexer(key_dtype=torch.int64):
+    for call in unsettled.insert, lambda _: ix.keys(), lambda _: ks.Indexer(key_dtype=torch.int64):
         with pytest.raises(RuntimeError, match="cannot be exported or traced"):
             TRACERS[tracer](call, [keys])
     assert len(unsettled) == 0
+    with pytest.raises(TypeError, match="is being traced"):
+        TRACERS[tracer](ks.unique, [keys])
 
 
 def test_exported_batches_may_have_any_length(torch_backend):
@@ -63,6 +67,44 @@ def test_exported_batches_may_have_any_length(torch_backend):
     model, lengths = Calling(lambda ids: ks.merge(lookup(ids), ids).keys), ({0: torch.export.Dim("n")},)
     program = torch.export.export(model, (torch_backend.array([7, 3, 7]),), dynamic_shapes=(lengths,))
     assert program.module()(torch_backend.array([1, 5, 6, 7, 8])).tolist() == [0, 1, 1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def test_symbolic_trace_is_refused():
+    for model in ks.nn.IdLookup(4), ks.nn.SegmentTopK(1), lambda probs: ks.sample(probs), lambda a: ks.merge(a, a):
+        with pytest.raises(TypeError, match="symbolic_trace"):
+            torch.fx.symbolic_trace(model)
+
+
+def test_torch_func_is_refused_by_every_call(torch_backend, rng):
+    def transforms(function, inputs):
+        at = next(i for i, tensor in enumerate(inputs) if tensor.is_floating_point())
+
+        def of_floats(x):
+            return function(*inputs[:at], x, *inputs[at + 1 :])
+
+        yield lambda: torch.vmap(function)(*[tensor[None] for tensor in inputs])
+        yield lambda: torch.func.functionalize(function)(*inputs)
+        yield lambda: torch.func.grad(of_floats)(inputs[at])
+        yield lambda: torch.func.jvp(of_floats, (inputs[at],), (inputs[at],))
+
+    containers = [new_container(name, torch_backend) for name in CONTAINERS]
+    steps = [(functools.partial(step, c), batch) for c, (step, _) in zip(containers, CONTAINERS.values(), strict=True)]
+    for function, make in *FUNCTIONS.values(), *steps:
+        for call in transforms(function, [torch_backend.array(array) for array in make(rng, 50)]):
+            with pytest.raises(TypeError, match=r"torch\.func"):
+                call()
+    assert not any(map(len, containers))
+
+
+def test_torch_func_under_a_tracer(torch_backend):
+    def best(scores):
+        return ks.topk(scores, 1).values.sum()
+
+    scores, ix = torch_backend.array([[1.0, 3.0], [5.0, 2.0]]), new_container("Indexer", torch_backend)
+    assert TRACERS["make_fx"](torch.func.grad(best), [scores])(-scores).tolist() == [[1, 0], [0, 1]]
+    for function in best, lambda scores: ix.lookup(scores.int()):
+        with pytest.raises(TypeError, match=r"torch\.func\.vmap"):
+            TRACERS["make_fx"](torch.vmap(function), [scores])
 
 
 def test_torchscript_is_refused(torch_backend):

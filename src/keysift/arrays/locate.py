@@ -33,6 +33,8 @@ def place_of(value: Any, name: str) -> Place:
         from keysift.arrays import on_jax
 
         return on_jax.place_of(value, name)
+    if torch is not None and type(value) is not np.ndarray and isinstance(value, torch.fx.Proxy):
+        raise TypeError(f"{name} comes from `torch.fx.symbolic_trace`, which has no shapes; use `torch.export`")
     return on_numpy.place_of(value, name)
 
 

@@ -34,6 +34,11 @@ def _run_fake(form: str, tensors: list[Array], integers: list[int], floats: list
     return [place.empty(*spec) for spec in Operation.named[name].results(options, *specs) if spec is not None]
 
 
+def refuse_vmap(*arguments: Any) -> None:
+    raise TypeError("keysift cannot run under `torch.func.vmap`; call it outside, where it takes whole batches")
+
+
+LIBRARY.impl("run", refuse_vmap, "FuncTorchBatched")
 LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
 
@@ -116,7 +121,7 @@ class TracedTorchPlace(TorchPlace):
         scalars: Sequence[Any] = (),
     ) -> list[Array]:
         """Only calls that wait anyway get here, so this may break the graph."""
-        require_traceable("`unique`, like any call that waits for the GPU,")
+        require_traceable("a call that waits for the GPU")
         return on_torch.place_on(self.device).update(operation, state, inputs, options, scalars)
 
     def is_traced(self, array: Array) -> bool:
