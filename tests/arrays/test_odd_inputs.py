@@ -156,3 +156,18 @@ def test_cycles():
     ):
         with pytest.raises(ValueError, match="contains itself"):
             call()
+
+
+def test_empty_arrays_are_never_read(backend):
+    ids, floats, flags = (backend.array([], dtype) for dtype in ("i8", "f4", bool))
+    one, m = backend.array([1.0], "f4"), ks.HashMap()
+    m.insert(backend.array([4]), one)
+    m.insert(ids, floats, mask=flags)
+    m.erase(ids, mask=flags)
+    assert (len(m), m.get(ids, floats).shape) == (1, (0,))
+    backend.assert_same(ks.merge_by_key(floats, ids, one, backend.array([7]))[1], [7])
+    backend.assert_same(ks.merge_by_key(one, backend.array([7]), floats, ids)[1], [7])
+    backend.assert_same(ks.group_topk(ids, floats, 1, 2).indices, [[-1], [-1]])
+    backend.assert_same(ks.segment_topk_mask(backend.array([0]), one, ids), [False])
+    backend.assert_same(ks.sample(backend.array(np.zeros((2, 0), "f4")), seed=0), [-1, -1])
+    backend.assert_same(ks.sample(backend.array(np.zeros((0, 2), "f4")), ids, seed=ids), [])
