@@ -92,9 +92,9 @@ def test_nested_and_lazy_polars():
         ks.unique(pl.Series([1], dtype=pl.Int128))
 
 
-def test_what_numpy_reads_of_pandas_stays_readable():
-    twice = pd.DataFrame([[1, 2]], columns=["a", "a"])
-    assert ks.merge_by_key([0], twice, [1], twice)[1].tolist() == [[1, 2], [1, 2]]
+def test_what_numpy_reads_stays_readable():
+    for twice in (pd.DataFrame([[1, 2]], columns=["a", "a"]), pa.table([[1], [2]], names=["a", "a"])):
+        assert ks.merge_by_key([0], twice, [1], twice)[1].tolist() == [[1, 2], [1, 2]]
     for values in ([1j], np.array([1], "M8[s]"), np.array([1], "f2"), pd.arrays.SparseArray([3]), [True]):
         series = pd.Series(values)
         assert_same_bits(ks.merge_by_key([0], series, [1], series)[1], np.tile(np.asarray(series), 2))

@@ -56,11 +56,13 @@ def names_of(value: Any) -> list[Any] | None:
         return None
     import narwhals as nw
 
-    pandas = nw.dependencies.get_pandas()
+    pandas, arrow = nw.dependencies.get_pandas(), nw.dependencies.get_pyarrow()
     if pandas and isinstance(value, pandas.MultiIndex):
         return [level if name is None else name for level, name in enumerate(value.names)]
     if pandas and isinstance(value, pandas.DataFrame):
         return list(value.columns)
+    if arrow and isinstance(value, arrow.Table | arrow.RecordBatch):
+        return list(value.schema.names)
     return getattr(_open(value, "a frame"), "columns", None)
 
 
@@ -107,8 +109,10 @@ def _open(value: Any, name: str) -> Any:
         value = value.set_axis(range(value.shape[1]), axis=1)
     elif pandas and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
         value = pandas.Series(value)
-    elif arrow and isinstance(value, arrow.Array | arrow.RecordBatch):
-        value = arrow.chunked_array([value]) if isinstance(value, arrow.Array) else arrow.table(value)
+    elif arrow and isinstance(value, arrow.Table | arrow.RecordBatch):
+        value = arrow.table(value.columns, names=[str(position) for position in range(value.num_columns)])
+    elif arrow and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
     opened = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(opened, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame; collect it first")
