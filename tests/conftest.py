@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from keysift.arrays import on_numpy
-from keysift.runtime import nvrtc
-from keysift.runtime.gpu import Gpu, Kernel
+from keysift.cuda import nvrtc
+from keysift.cuda.gpu import Gpu, Kernel
 from tests.backends import JaxBackend, NumpyBackend, TorchBackend
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -40,7 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("portable"):
-        from keysift.runtime.driver import DriverGpu
+        from keysift.cuda.driver import DriverGpu
 
         DriverGpu.portable = True
 

@@ -4,12 +4,12 @@ import importlib as _importlib
 from types import FunctionType as _FunctionType
 from types import ModuleType as _ModuleType
 
+from keysift.core.forks import guard_forks as _guard_forks
 from keysift.errors import FormatError, FrozenError
 from keysift.errors import refuse_torchscript as _refuse_torchscript
 from keysift.hashing import Found, HashMap, Indexer, unique
 from keysift.merging import Merged, merge, merge_by_key
 from keysift.queueing import Popped, PriorityQueue
-from keysift.runtime.forks import guard_forks as _guard_forks
 from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
 from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save

@@ -18,7 +18,8 @@ import numpy as np
 
 import keysift
 from keysift import diagnosis
-from keysift.runtime import cache, pool
+from keysift.core import cache
+from keysift.cpu import pool
 
 
 class Device(NamedTuple):
@@ -81,7 +82,7 @@ def _describe_cache() -> str:
 
 
 def _describe_nvrtc() -> str:
-    from keysift.runtime import nvrtc
+    from keysift.cuda import nvrtc
 
     return "{}.{}".format(*nvrtc.version())
 

@@ -21,11 +21,11 @@ from keysift.arrays.on_torch import TorchPlace
 from keysift.arrays.on_torch_traced import refuse_vmap, require_traceable
 from keysift.arrays.torch_calls import SCHEMA, pack, unpack
 from keysift.container import BY_HANDLE
+from keysift.core.dtypes import BOOL, INT64
+from keysift.core.operation import Spec
 from keysift.errors import refuse_torchscript
 from keysift.hashing import Found, HashMap
 from keysift.queueing import Popped, PriorityQueue
-from keysift.runtime.dtypes import BOOL, INT64
-from keysift.runtime.operation import Spec
 
 _LIBRARY = torch.library.Library("keysift", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe

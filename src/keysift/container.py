@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
 from keysift.arrays.locate import implied_library, is_compiling
 from keysift.arrays.place import untraced
-from keysift.runtime.interrupts import enter, leave
+from keysift.core.interrupts import enter, leave
 from keysift.storage import pickles
 
 C = TypeVar("C", bound="Container")

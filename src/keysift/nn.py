@@ -11,10 +11,10 @@ from keysift import compiling  # noqa: F401 (registers the operators that export
 from keysift.arrays import as_count, as_dtype, place_of, place_on, take_mask
 from keysift.arrays.place import untraced
 from keysift.container import reads, writes
+from keysift.core.interrupts import atomic
 from keysift.distributed.team import Team
 from keysift.errors import refuse_torchscript
 from keysift.hashing import Indexer
-from keysift.runtime.interrupts import atomic
 from keysift.selection import TopK, segment_topk
 
 __all__ = ["IdLookup", "SegmentTopK"]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from keysift import arrays
-from keysift.runtime import dtypes
+from keysift.core import dtypes
 from tests.backends import NUMBERS, assert_same_bits, awkward_values, random_values
 
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 import keysift as ks
 from keysift.arrays import literals
-from keysift.runtime import dtypes
+from keysift.core import dtypes
 from tests.backends import FLOATS
 
 B = 2**60

@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 import keysift as ks
 from keysift.arrays import place_on
-from keysift.runtime.operation import Plan
+from keysift.core.operation import Plan
 
 ARGUMENTS = {
     "keys": [7, 3, 7],

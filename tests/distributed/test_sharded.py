@@ -9,8 +9,8 @@ import pytest
 
 import keysift as ks
 from keysift import arrays
-from keysift.runtime.dtypes import INT64, UINT8
-from keysift.runtime.operation import Spec
+from keysift.core.dtypes import INT64, UINT8
+from keysift.core.operation import Spec
 from tests import processes
 from tests.backends import assert_same_bits, random_values
 

@@ -14,8 +14,9 @@ import numpy as np
 
 from keysift.arrays.on_numpy import NumpyPlace, address_of
 from keysift.arrays.place import EMPTY_ADDRESS
-from keysift.runtime import cache, nvrtc
-from keysift.runtime.gpu import Gpu, Kernel
+from keysift.core import cache
+from keysift.cuda import nvrtc
+from keysift.cuda.gpu import Gpu, Kernel
 
 HERE = Path(__file__).parent
 FLAGS = ("-shared", "-fPIC", "-O1", "-g1", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off")

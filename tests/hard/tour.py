@@ -10,8 +10,8 @@ import numpy as np
 
 import keysift as ks
 from keysift import arrays
+from keysift.cuda import nvrtc
 from keysift.distributed.operations import PARTITION
-from keysift.runtime import nvrtc
 from tests.backends import TorchBackend, random_values
 
 
@@ -118,7 +118,7 @@ def visit(families, backend, gpu, patch=setattr):
 
 
 def main():
-    from keysift.runtime.driver import get_gpu
+    from keysift.cuda.driver import get_gpu
 
     backend, gpu = TorchBackend("cuda"), get_gpu(0)
     # On a small GPU, planners take their paths for large inputs on ones that a sanitizer can afford.

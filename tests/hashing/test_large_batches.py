@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import keysift as ks
-from keysift.runtime import pool
+from keysift.cpu import pool
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from keysift.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64
+from keysift.core.operation import Spec
 from keysift.hashing import operations
 from keysift.hashing.geometry import HEADER_BYTES, Schema, for_reading, for_writing
-from keysift.runtime.dtypes import BFLOAT16, FLOAT32, INT32, INT64
-from keysift.runtime.operation import Spec
 from tests.conftest import IdleKernel, OfflineGpu
 
 SEED = 0x0123456789ABCDEF

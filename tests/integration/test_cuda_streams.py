@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from keysift.core.dtypes import FLOAT32, INT64
+from keysift.core.operation import Spec
+from keysift.cuda.gpu import Gpu, Kernel
 from keysift.queueing.cuda import plan_push
 from keysift.queueing.geometry import Form
-from keysift.runtime.dtypes import FLOAT32, INT64
-from keysift.runtime.gpu import Gpu, Kernel
-from keysift.runtime.operation import Spec
 from keysift.sampling.cuda import plan_sample
 from tests.integration.calls import CONTAINERS, FUNCTIONS, assert_same_trees, batch, floats, new_container
 from tests.integration.test_cuda_graphs import cuda  # noqa: F401 (a fixture)
@@ -23,7 +23,7 @@ from tests.integration.test_cuda_graphs import cuda  # noqa: F401 (a fixture)
 torch = pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")
 
-from keysift.runtime import streams  # noqa: E402
+from keysift.cuda import streams  # noqa: E402
 
 # ruff: noqa: F811
 

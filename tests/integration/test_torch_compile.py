@@ -143,7 +143,7 @@ def test_a_model_with_id_lookup_compiles(torch_backend):
 def test_operators_pass_opcheck(torch_backend):
     from keysift import compiling
     from keysift.arrays import on_torch_traced, torch_calls  # noqa: F401 (registers the operator)
-    from keysift.runtime.dtypes import INT64
+    from keysift.core.dtypes import INT64
 
     keys = torch_backend.array([3, 1, 2])
     call = torch_calls.pack(("merge", (False, INT64), (keys.sort().values, keys.sort().values), ()))

@@ -5,11 +5,11 @@ import ctypes
 import pytest
 
 from keysift.arrays.place import EMPTY_ADDRESS
-from keysift.runtime.dtypes import INT32
-from keysift.runtime.operation import Operation, Plan, Spec
+from keysift.core.dtypes import INT32
+from keysift.core.operation import Operation, Plan, Spec
 
 pytest.importorskip("jax")
-driver = pytest.importorskip("keysift.runtime.driver")
+driver = pytest.importorskip("keysift.cuda.driver")
 
 from keysift.arrays import xla, xla_abi, xla_gpu  # noqa: E402
 

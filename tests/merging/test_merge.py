@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from keysift.core import dtypes
+from keysift.core.operation import Spec
+from keysift.cpu import pool
 from keysift.merging import cuda
-from keysift.runtime import dtypes, pool
-from keysift.runtime.operation import Spec
 from tests.backends import NUMBERS, assert_same_bits, bfloat16, random_values
 from tests.merging.oracle import gathered, merged_index, sorted_pair
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from keysift.core import dtypes
+from keysift.core.operation import Spec
 from keysift.queueing import store
 from keysift.queueing.geometry import MAX_CAPACITY, MAX_LEVELS, Form, Geometry
-from keysift.runtime import dtypes
-from keysift.runtime.operation import Spec
 from tests.backends import bfloat16, random_values
 
 INT64_MAX = 2**63 - 1

@@ -1,9 +1,9 @@
 // Small kernels that exercise the shared device code.
 #pragma once
-#include "runtime/collective.cuh"
-#include "runtime/half.cuh"
-#include "runtime/order.cuh"
-#include "runtime/sync.cuh"
+#include "cuda/include/collective.cuh"
+#include "cuda/include/half.cuh"
+#include "cuda/include/order.cuh"
+#include "cuda/include/sync.cuh"
 
 template <class T> __global__ void rank_values(const Bits<T>* values, Bits<T>* ranks, Bits<T>* back, i64 count) {
   if (i64 i = thread_in_grid(); i < count) back[i] = from_ordered<T>(ranks[i] = ordered<T>(values[i]));

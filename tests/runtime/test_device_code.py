@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from keysift import arrays
-from keysift.runtime import dtypes, jit, pool
-from keysift.runtime.operation import Operation, Plan, Spec, ceil_div
-from keysift.runtime.order import order_of, ordered
+from keysift.core import dtypes
+from keysift.core.operation import Operation, Plan, Spec, ceil_div
+from keysift.cpu import jit, pool
+from keysift.cpu.order import order_of, ordered
 from tests.backends import NUMBERS, assert_same_bits, bfloat16, random_values, ranks
 
 PROBES = str(Path(__file__).with_name("probes.cuh"))

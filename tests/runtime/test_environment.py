@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from keysift.runtime import jit, nvrtc, pool
-from keysift.runtime.intrinsics import fetch_and_add, load_atomic
+from keysift.cpu import jit, pool
+from keysift.cpu.intrinsics import fetch_and_add, load_atomic
+from keysift.cuda import nvrtc
 from tests import processes
 
 TOPK = "import keysift as ks; print(ks.topk([3.0, 9.0, 4.0], 2).indices.tolist())"
@@ -55,7 +56,7 @@ def test_missing_cuda_parts_say_what_to_install():
         """
         import sys
         sys.modules["cuda"] = None
-        for code in ("import keysift.runtime.driver", "from keysift.runtime import nvrtc; nvrtc.version()"):
+        for code in ("import keysift.cuda.driver", "from keysift.cuda import nvrtc; nvrtc.version()"):
             try:
                 exec(code)
             except RuntimeError as error:
@@ -67,7 +68,7 @@ def test_missing_cuda_parts_say_what_to_install():
 
 def test_a_missing_driver_says_what_to_install():
     code = """
-        from keysift.runtime.driver import get_gpu
+        from keysift.cuda.driver import get_gpu
         try:
             get_gpu(0)
         except RuntimeError as error:
@@ -134,7 +135,7 @@ def test_a_bad_thread_count_is_named(monkeypatch, value):
 
 def test_nvrtc_is_no_newer_than_the_driver():
     code = """
-        from keysift.runtime import nvrtc
+        from keysift.cuda import nvrtc
         nvrtc._driver_major = lambda: 12
         try:
             print(nvrtc.version()[0])

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import keysift as ks
-from keysift.runtime import pool
+from keysift.cpu import pool
 from keysift.sampling import cuda
 from tests.backends import bfloat16
 from tests.sampling.oracle import assert_filters_agree, distribution, on_backend, varied_batch

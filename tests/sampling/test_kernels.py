@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
-from keysift.runtime.operation import Spec
+from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
+from keysift.core.operation import Spec
+from keysift.cpu import jit
 from keysift.sampling.cpu_numerics import natural_log, philox, power_of_two
 from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, SAMPLE, TOKENS
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift.runtime import dtypes
-from keysift.runtime.operation import Spec
+from keysift.core import dtypes
+from keysift.core.operation import Spec
 from keysift.selection import cuda, cuda_groups
 from tests.backends import NUMBERS, random_values
 from tests.selection import oracle

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from keysift import arrays
-from keysift.runtime.operation import Operation, Plan
-from keysift.sorting.cuda import plan_sort
+from keysift.core.operation import Operation, Plan
+from keysift.cuda.sort import plan_sort
 from tests.backends import assert_same_bits, random_values
 
 WIDTHS = [(4, 4), (4, 8), (8, 4), (8, 8)]

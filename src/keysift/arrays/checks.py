@@ -12,7 +12,7 @@ from keysift.arrays import columns, remedies
 from keysift.arrays.literals import MAX_COUNT, is_literal
 from keysift.arrays.locate import place_of
 from keysift.arrays.place import Array, Place
-from keysift.runtime.dtypes import BOOL, DType
+from keysift.core.dtypes import BOOL, DType
 
 
 def as_integer(value: Any, name: str) -> int:

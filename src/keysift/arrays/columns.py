@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.arrays import literals, remedies
-from keysift.runtime.dtypes import BY_NAME
+from keysift.core.dtypes import BY_NAME
 
 Names = tuple[Any, ...]
 _FILL = "fill them (`fillna`, `fill_null`), and pass `mask=` to skip them where the call has one, or drop them"

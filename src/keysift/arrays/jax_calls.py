@@ -13,8 +13,8 @@ from jax.interpreters import batching, mlir
 
 from keysift.arrays import on_numpy, xla
 from keysift.arrays.place import Array
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation, Spec
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation, Spec
 
 
 def native_dtype(dtype: DType, name: str) -> np.dtype[Any]:

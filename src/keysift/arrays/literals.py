@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.arrays import remedies
-from keysift.runtime.dtypes import FLOAT16, FLOAT64, INT64, UINT64, DType, encode, to_signed
+from keysift.core.dtypes import FLOAT16, FLOAT64, INT64, UINT64, DType, encode, to_signed
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _LISTS = (list, tuple, range)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keysift.arrays import on_numpy
 from keysift.arrays.place import Place
-from keysift.runtime.dtypes import BY_NAME, DType
+from keysift.core.dtypes import BY_NAME, DType
 
 _torch_places: dict[Any, Place] = {}
 

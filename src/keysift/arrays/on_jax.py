@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from keysift.arrays import literals, on_numpy, remedies, trees
 from keysift.arrays.jax_calls import compiled, native_dtype
 from keysift.arrays.place import Array, Place
-from keysift.runtime import dtypes
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
 
 
 @jax.tree_util.register_pytree_node_class

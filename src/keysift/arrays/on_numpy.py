@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from keysift.arrays import columns, literals, remedies
 from keysift.arrays.place import Array, Place, row_stride, run_on_host, untraced
-from keysift.runtime import dtypes
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
 
 _ALIGNMENT = 64
 

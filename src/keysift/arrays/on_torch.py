@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from keysift.arrays import on_numpy, remedies, torch_memory
 from keysift.arrays.place import Array, Place, row_stride, run_on_host
-from keysift.runtime import dtypes
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
 
 _NATIVE = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
 _DTYPES = {native: dtype for dtype, native in _NATIVE.items()}

@@ -13,10 +13,10 @@ import torch
 from keysift.arrays.on_torch import TorchPlace
 from keysift.arrays.place import EMPTY_ADDRESS, Array
 from keysift.arrays.torch_memory import address_of
-from keysift.runtime.driver import get_gpu
-from keysift.runtime.dtypes import to_signed
-from keysift.runtime.operation import Operation
-from keysift.runtime.streams import Partition, Streams
+from keysift.core.dtypes import to_signed
+from keysift.core.operation import Operation
+from keysift.cuda.driver import get_gpu
+from keysift.cuda.streams import Partition, Streams
 
 _MAX_PREPARED = 4096
 

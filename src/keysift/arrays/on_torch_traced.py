@@ -11,10 +11,10 @@ import torch
 from keysift.arrays import literals, on_torch, torch_calls
 from keysift.arrays.on_torch import TorchPlace
 from keysift.arrays.place import Array
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
 from keysift.errors import refuse_torchscript
-from keysift.runtime import dtypes
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Operation
 
 LIBRARY = torch.library.Library("keysift", "FRAGMENT")
 LIBRARY.define(f"run({torch_calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))

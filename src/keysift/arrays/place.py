@@ -16,8 +16,8 @@ from typing import Any, TypeAlias, TypeVar, cast
 from numpy.typing import NDArray
 
 from keysift.arrays import columns, literals, remedies
-from keysift.runtime.dtypes import INT64, DType
-from keysift.runtime.operation import Buffer, Operation, Spec
+from keysift.core.dtypes import INT64, DType
+from keysift.core.operation import Buffer, Operation, Spec
 
 EMPTY_ADDRESS = 4096
 """Stands for an array without elements whose library gives it address 0, which means "absent". It is never read."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from keysift.arrays import trees
-from keysift.runtime import dtypes
+from keysift.core import dtypes
 
 SCHEMA = "str form, Tensor[] tensors, SymInt[] integers, float[] floats"
 

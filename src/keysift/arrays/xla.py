@@ -16,11 +16,11 @@ import jax
 
 from keysift.arrays import xla_abi as abi
 from keysift.arrays.place import EMPTY_ADDRESS
-from keysift.runtime import cache, dtypes
-from keysift.runtime.operation import Buffer, Operation, Plan, Spec
+from keysift.core import cache, dtypes
+from keysift.core.operation import Buffer, Operation, Plan, Spec
 
 if TYPE_CHECKING:
-    from keysift.runtime.tape import Tape
+    from keysift.cuda.recording import Tape
 
 TARGET = "keysift"
 
@@ -64,7 +64,7 @@ class Call:
             self.operation.cpu(self.options, *[spec and Buffer(at, spec) for at, spec in pairs], *self.scalars)
 
     def tape(self, ordinal: int) -> Tape:
-        from keysift.runtime.tape import Recorder
+        from keysift.cuda.recording import Recorder
 
         if ordinal not in self._recordings:
             recorder = Recorder(_get_gpu(ordinal))
@@ -88,7 +88,7 @@ _recording = threading.Lock()
 
 
 def _get_gpu(ordinal: int) -> Any:
-    from keysift.runtime.driver import get_gpu
+    from keysift.cuda.driver import get_gpu
 
     return get_gpu(ordinal)
 

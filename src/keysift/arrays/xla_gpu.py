@@ -13,9 +13,9 @@ from llvmlite import binding
 
 from keysift.arrays import xla_abi as abi
 from keysift.arrays.place import EMPTY_ADDRESS
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import address_of_symbol, call, compare_and_swap, fetch_and_add, on_stack, words_at
-from keysift.runtime.tape import BUSY, INPUT_COUNT, INPUTS, LABEL, play
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import address_of_symbol, call, compare_and_swap, fetch_and_add, on_stack, words_at
+from keysift.cuda.recording import BUSY, INPUT_COUNT, INPUTS, LABEL, play
 
 
 def _word(*fields: Any) -> int:

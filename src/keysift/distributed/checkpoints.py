@@ -7,11 +7,11 @@ import uuid
 from typing import Any
 
 from keysift.arrays import place_on
+from keysift.core.dtypes import INT64
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.indexer import ShardedIndexer
 from keysift.distributed.sharded import Sharded
 from keysift.distributed.team import Team
-from keysift.runtime.dtypes import INT64
 from keysift.storage import files, folders
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import multiply_high, prefetch
-from keysift.runtime.operation import Buffer
+from keysift.core.operation import Buffer
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import multiply_high, prefetch
 
 _START, _MULTIPLIER, _HALF = 0x243F6A8885A308D3, np.uint64(0xD1342543DE82EF95), np.uint64(32)
 _AHEAD = 16

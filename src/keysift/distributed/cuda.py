@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from keysift.core.dtypes import UNSIGNED
+from keysift.core.operation import Layout, Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu
 from keysift.distributed.operations import position_dtype
-from keysift.runtime.dtypes import UNSIGNED
-from keysift.runtime.gpu import Gpu
-from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 
 THREADS, ITEMS = 256, 8
 

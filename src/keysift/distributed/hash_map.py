@@ -6,11 +6,11 @@ from typing import Any
 
 from keysift.arrays import Array, Place, as_flag, is_empty_list, take_mask
 from keysift.arrays.place import untraced
+from keysift.core.dtypes import BOOL, FLOAT32
+from keysift.core.interrupts import atomic
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
 from keysift.hashing.operations import batch_shape
-from keysift.runtime.dtypes import BOOL, FLOAT32
-from keysift.runtime.interrupts import atomic
 
 
 class ShardedHashMap(Sharded):

@@ -8,13 +8,13 @@ import torch
 
 from keysift.arrays import Array, Place, as_flag, take_mask
 from keysift.arrays.place import untraced
+from keysift.core.dtypes import INT64
+from keysift.core.interrupts import atomic
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import HashMap, Indexer, arguments
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.unique import number_alone
-from keysift.runtime.dtypes import INT64
-from keysift.runtime.interrupts import atomic
 
 
 class ShardedIndexer(Sharded):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from keysift.runtime.dtypes import INT32, INT64, DType
-from keysift.runtime.operation import Operation, Spec
+from keysift.core.dtypes import INT32, INT64, DType
+from keysift.core.operation import Operation, Spec
 
 MAX_RANKS = 4096
 

@@ -1,7 +1,7 @@
 // Groups the distinct keys of a batch by the rank that owns them: `elect`, `count_owners`, `group_keys`, `follow`.
 // The owner's hash is fixed, the same as in cpu.py, and apart from any table's.
 #pragma once
-#include "runtime/collective.cuh"
+#include "cuda/include/collective.cuh"
 
 template <class W, int WIDTH> struct Keys {
   using Word = W;

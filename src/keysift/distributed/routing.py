@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from keysift.arrays import Array, Place
+from keysift.core.dtypes import SIGNED
 from keysift.distributed.operations import PARTITION
 from keysift.distributed.team import Step, Team
 from keysift.hashing.arguments import length_of_write
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.table import draw_seed
-from keysift.runtime.dtypes import SIGNED
 
 
 class Route:

@@ -9,12 +9,12 @@ import torch
 
 from keysift.arrays import Array, Place, as_count, as_flag, place_on
 from keysift.arrays.place import untraced
+from keysift.core.dtypes import BOOL, INT64
+from keysift.core.interrupts import atomic
 from keysift.distributed.routing import Route
 from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
 from keysift.hashing.operations import batch_shape
-from keysift.runtime.dtypes import BOOL, INT64
-from keysift.runtime.interrupts import atomic
 
 S = TypeVar("S", bound="Sharded")
 _SLACK = 1.1

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keysift.arrays import Array, Place, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
+from keysift.core.dtypes import BOOL, FLOAT32, SIGNED, DType
 from keysift.hashing.operations import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
-from keysift.runtime.dtypes import BOOL, FLOAT32, SIGNED, DType
 
 Shape = tuple[int, ...]
 _REDUCTIONS = ("last", "first", "sum", "min", "max")

@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from keysift.core import dtypes
+from keysift.core.operation import Buffer, ceil_div
+from keysift.cpu import pool
+from keysift.cpu.order import order_of
 from keysift.hashing import cpu_keys, cpu_memory, cpu_values
 from keysift.hashing.cpu_table import Batch, Source, Table
 from keysift.hashing.geometry import (
@@ -21,9 +25,6 @@ from keysift.hashing.geometry import (
     Geometry,
     as_geometry,
 )
-from keysift.runtime import dtypes, pool
-from keysift.runtime.operation import Buffer, ceil_div
-from keysift.runtime.order import order_of
 
 _GRAIN = 16_384
 """Keys that are worth a thread."""

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import leading_zeros, prefetch
 from keysift.hashing import cpu_table as t
 from keysift.hashing.cpu_memory import read, store, write
 from keysift.hashing.cpu_table import AHEAD, NONE, Batch, Source, Table
 from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SPARE_SLOTS
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import leading_zeros, prefetch
 
 Array = Any
 CHUNK = 16_384

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import copy_bytes, zero_bytes
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import copy_bytes, zero_bytes
 
 _WORD = ir.IntType(64)
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import prefetch_at
 from keysift.hashing.cpu_memory import load, read, store, write
 from keysift.hashing.geometry import LOW_TAG_BITS, REGION, ROW_BITS, SLOT_BYTES
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import prefetch_at
 
 NONE = -1
 AHEAD = 16

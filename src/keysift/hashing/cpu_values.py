@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import bit_cast, prefetch_at
+from keysift.cpu.order import Order, ordered
 from keysift.hashing import cpu_table as t
 from keysift.hashing.cpu_memory import load, read, store, write
 from keysift.hashing.cpu_table import AHEAD, NONE, Source, Table
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, prefetch_at
-from keysift.runtime.order import Order, ordered
 
 Array = Any
 LAST, FIRST, LEAST, ADD_INTEGER, ADD_FLOAT16, ADD_BFLOAT16, ADD_FLOAT32, ADD_FLOAT64 = range(8)

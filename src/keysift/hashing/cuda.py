@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from keysift.core.dtypes import UNSIGNED, DType, to_signed
+from keysift.core.operation import Layout, Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu, Launch
+from keysift.cuda.sort import plan_sort
 from keysift.hashing.geometry import SKETCH_REGISTERS, SLOT_BYTES, SPARE_SLOTS, Geometry, Schema, as_geometry
-from keysift.runtime.dtypes import UNSIGNED, DType, to_signed
-from keysift.runtime.gpu import Gpu, Launch
-from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
-from keysift.sorting.cuda import plan_sort
 
 _THREADS = 512
 _MOST_BLOCKS = 1024

@@ -1,7 +1,7 @@
 // Reductions that need the batch's order: `locate`, a stable sort of the positions by cell, then `fold`.
 #pragma once
 #include "hashing/insert.cuh"
-#include "runtime/half.cuh"
+#include "cuda/include/half.cuh"
 
 template <class T>
 __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) locate(T table, typename T::Batch batch, Scratch scratch) {

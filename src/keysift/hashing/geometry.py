@@ -27,8 +27,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from keysift.runtime.dtypes import DType
-from keysift.runtime.operation import Layout, ceil_div
+from keysift.core.dtypes import DType
+from keysift.core.operation import Layout, ceil_div
 
 REGION = 1024
 SLOT_BYTES = 16

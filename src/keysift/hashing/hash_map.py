@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from keysift.arrays import Array, Place, as_dtype, as_flag, columns, is_empty_list, take_mask
 from keysift.container import reads, writes
+from keysift.core.dtypes import BOOL, DType
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.table import Table
-from keysift.runtime.dtypes import BOOL, DType
 
 
 class Found(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 from keysift.arrays import Array, Place, as_flag, columns, is_empty_list, is_literal, take_mask
 from keysift.container import reads, writes
+from keysift.core.dtypes import BOOL, DType
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
 from keysift.hashing.operations import batch_shape
 from keysift.hashing.unique import number_alone
-from keysift.runtime.dtypes import BOOL, DType
 
 
 class Indexer(KeyedContainer):

@@ -8,11 +8,11 @@ from typing import Any
 
 from keysift.arrays import Array, Place, as_count, as_dtype, place_on
 from keysift.container import Container, reads, writes
+from keysift.core.dtypes import BOOL, INT32, DType
 from keysift.errors import FrozenError
 from keysift.hashing.arguments import as_item_shape, dtype_of_queries, require_storable, take_queries
 from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
 from keysift.hashing.table import Table
-from keysift.runtime.dtypes import BOOL, INT32, DType
 
 _RESTORED_AT_ONCE = 1 << 20
 

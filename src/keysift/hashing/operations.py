@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from keysift.core.dtypes import BOOL, INT32
+from keysift.core.operation import Operation, Spec
 from keysift.hashing.geometry import as_geometry
-from keysift.runtime.dtypes import BOOL, INT32
-from keysift.runtime.operation import Operation, Spec
 
 Results = list[Spec | None]
 LONGEST_WRITE = 2**32 - 2

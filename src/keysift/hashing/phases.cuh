@@ -2,8 +2,8 @@
 // its batch turns out not to need, on conditions that every thread reads alike after a barrier.
 #pragma once
 #include "hashing/table.cuh"
-#include "runtime/collective.cuh"
-#include "runtime/sync.cuh"
+#include "cuda/include/collective.cuh"
+#include "cuda/include/sync.cuh"
 
 constexpr int THREADS = 512;
 constexpr int MOST_BLOCKS = 2 * THREADS;

@@ -1,7 +1,7 @@
 // Atomic updates of global memory that the thread does not wait for. In a kernel with a grid barrier, the compiler
 // would fetch the result of `atomicMax` and its kin even where it is unused.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 #ifdef __CUDA_ARCH__
 #define POST(name, Type, instruction, constraint, plain)                                            \

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keysift.arrays import Array, Place, as_integer, is_literal, place_of
+from keysift.core.dtypes import BOOL
 from keysift.hashing.geometry import Schema
 from keysift.hashing.table import Table
-from keysift.runtime.dtypes import BOOL
 
 
 def take_table(table: Any) -> tuple[Place, Array]:

@@ -1,7 +1,7 @@
 // A table of keys of KEY_WIDTH elements and values of VALUE_WIDTH elements. geometry.py describes the layout.
 #pragma once
 #include "hashing/slots.cuh"
-#include "runtime/order.cuh"
+#include "cuda/include/order.cuh"
 
 struct Header {
   u64 count;

@@ -10,9 +10,9 @@ import os
 from typing import Any
 
 from keysift.arrays import Array, Place
+from keysift.core.dtypes import INT32, SIGNED, DType
 from keysift.hashing import operations
 from keysift.hashing.geometry import COUNT, OVERFLOWED, Geometry, Schema, for_writing
-from keysift.runtime.dtypes import INT32, SIGNED, DType
 
 Source = tuple[Array | None, int]
 """An array, or `None` and the bits of one number."""

@@ -1,7 +1,7 @@
 // Work on a whole table: starting, sizing, rebuilding and listing it.
 #pragma once
 #include "hashing/table.cuh"
-#include "runtime/collective.cuh"
+#include "cuda/include/collective.cuh"
 
 __global__ void set_seed(Header* header, u64 seed) { header->seed = seed; }
 

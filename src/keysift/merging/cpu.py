@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.runtime import jit, pool
-from keysift.runtime.dtypes import INT32, INT64, DType
-from keysift.runtime.operation import Buffer
-from keysift.runtime.order import Order, order_of, ordered
+from keysift.core.dtypes import INT32, INT64, DType
+from keysift.core.operation import Buffer
+from keysift.cpu import jit, pool
+from keysift.cpu.order import Order, order_of, ordered
 
 Array: TypeAlias = NDArray[Any]
 

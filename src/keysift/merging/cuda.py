@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from keysift.runtime.dtypes import DType
-from keysift.runtime.gpu import Gpu
-from keysift.runtime.operation import Plan, Spec, ceil_div
+from keysift.core.dtypes import DType
+from keysift.core.operation import Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu
 
 
 class _Tiling(NamedTuple):

@@ -19,8 +19,8 @@ from keysift.arrays import (
     trees,
     wants_check,
 )
+from keysift.core import dtypes
 from keysift.merging.operations import FIND_DISORDER, MERGE, MERGE_BY_KEY
-from keysift.runtime import dtypes
 
 
 class Merged(NamedTuple):

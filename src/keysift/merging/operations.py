@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from keysift.arrays import require_numbers
-from keysift.runtime.dtypes import INT32, INT64, DType
-from keysift.runtime.operation import Operation, Spec
+from keysift.core.dtypes import INT32, INT64, DType
+from keysift.core.operation import Operation, Spec
 
 
 def _merged_keys(a: Spec, b: Spec) -> Spec:

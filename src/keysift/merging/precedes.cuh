@@ -1,7 +1,7 @@
 // The one order as a comparison of elements' bits. For floats it is cheaper than comparing their `ordered` forms.
 #pragma once
-#include "runtime/half.cuh"
-#include "runtime/order.cuh"
+#include "cuda/include/half.cuh"
+#include "cuda/include/order.cuh"
 
 template <class T, bool DESCENDING> struct Precedes {
   using Key = Bits<T>;

@@ -1,6 +1,6 @@
 // A block's copies between global and shared memory, 16 bytes at a time.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 template <class T> constexpr int PER_VECTOR = 16 / sizeof(T);
 

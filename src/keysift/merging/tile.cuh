@@ -5,8 +5,8 @@
 #pragma once
 #include "merging/precedes.cuh"
 #include "merging/staging.cuh"
-#include "runtime/sync.cuh"
-#include "sorting/merge_path.cuh"
+#include "cuda/include/sync.cuh"
+#include "cuda/include/merge_path.cuh"
 
 // ALIGNMENT is that of the reads, in bytes.
 template <class T, bool DESCENDING, bool BATCHED_, int THREADS_, int ITEMS_, int ALIGNMENT_> struct Tiling {

@@ -4,7 +4,7 @@
 #pragma once
 #include "queueing/flush.cuh"
 #include "queueing/records.cuh"
-#include "runtime/collective.cuh"
+#include "cuda/include/collective.cuh"
 
 constexpr int MAX_CHUNK = 16384;
 constexpr int SORT_TILE = 1024;

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from keysift.arrays import Array
+from keysift.core.operation import Buffer
+from keysift.cpu import jit
+from keysift.cpu.order import Order, order_of, ordered
 from keysift.queueing import cpu_runs
 from keysift.queueing.cpu_records import move_records
 from keysift.queueing.geometry import OVERFLOWED, SIZE, SLOTS_USED, Form, Geometry, geometry_of
-from keysift.runtime import jit
-from keysift.runtime.operation import Buffer
-from keysift.runtime.order import Order, order_of, ordered
 
 _NO_MASK = np.empty(0, np.uint8)
 

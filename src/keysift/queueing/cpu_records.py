@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from keysift.arrays import Array
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import copy_bytes
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import copy_bytes
 
 _BLOCK = 256  # So few records that they stay in the cache from one field to the next.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from keysift.arrays import Array
+from keysift.cpu import jit
 from keysift.queueing.geometry import RUNS
-from keysift.runtime import jit
 
 Runs = tuple[Array, Array, Array, Array]
 """The header, where each level starts, the ranks and the slots."""

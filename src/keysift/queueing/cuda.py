@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from keysift.core.dtypes import to_signed
+from keysift.core.operation import Layout, Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu, Kernel
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CHUNK, MAX_LEVELS, OVERFLOWED, Form, Geometry, geometry_of
-from keysift.runtime.dtypes import to_signed
-from keysift.runtime.gpu import Gpu, Kernel
-from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
 
 PUSH_THREADS = 640
 POP_THREADS = 256

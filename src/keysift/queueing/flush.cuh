@@ -1,8 +1,8 @@
 // Merging one level's run into the level before it.
 #pragma once
 #include "queueing/search.cuh"
-#include "runtime/sync.cuh"
-#include "sorting/block_sort.cuh"
+#include "cuda/include/sync.cuh"
+#include "cuda/include/block_sort.cuh"
 
 constexpr int PUSH_THREADS = 640;
 constexpr int PUSH_WARPS = PUSH_THREADS / WARP;

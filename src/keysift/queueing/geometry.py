@@ -15,8 +15,8 @@ import functools
 import itertools
 from typing import Any, NamedTuple
 
-from keysift.runtime.dtypes import UINT32, UINT64, DType, encode
-from keysift.runtime.operation import Layout, Spec, ceil_div
+from keysift.core.dtypes import UINT32, UINT64, DType, encode
+from keysift.core.operation import Layout, Spec, ceil_div
 
 MAX_CHUNK = 16384
 """A batch is sorted and added in chunks of at most this many entries."""

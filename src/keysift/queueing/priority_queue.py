@@ -18,9 +18,9 @@ from keysift.arrays import (
     trees,
 )
 from keysift.container import Container, reads, writes
+from keysift.core.dtypes import DType
 from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
 from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
-from keysift.runtime.dtypes import DType
 
 
 class PriorityQueue(Container):

@@ -1,6 +1,6 @@
 // Copies between a queue's records and the rows of the caller's arrays.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 // The keys, or one leaf of the values: the caller's array, the bytes of a row, and their offset in a record.
 struct Field {

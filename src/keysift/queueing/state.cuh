@@ -1,7 +1,7 @@
 // A queue's state, as geometry.py lays it out.
 #pragma once
-#include "runtime/base.cuh"
-#include "runtime/order.cuh"
+#include "cuda/include/base.cuh"
+#include "cuda/include/order.cuh"
 
 constexpr int MAX_LEVELS = 8;
 

@@ -16,9 +16,9 @@ from keysift.arrays import (
     take_mask,
     trees,
 )
+from keysift.core.dtypes import BOOL, INT32
+from keysift.core.operation import Operation, Spec
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
-from keysift.runtime.dtypes import BOOL, INT32
-from keysift.runtime.operation import Operation, Spec
 
 MAX_LEAVES = 127
 """Their addresses must fit in a kernel's parameters."""

@@ -1,6 +1,6 @@
 // The arguments of the sampling kernel, in the order of operation.py and cuda.py, and how a row reads its own.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 enum Job { TOKENS, RAW_LOGPROBS, FILTERED_LOGPROBS, FILTER };
 enum Parameter { TOP_K, TOP_P, TEMPERATURE, MIN_P, SEED, OFFSET, PARAMETERS };

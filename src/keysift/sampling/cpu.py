@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keysift.arrays import Array
-from keysift.runtime import jit, pool
-from keysift.runtime.dtypes import BFLOAT16, FLOAT32
-from keysift.runtime.intrinsics import fetch_and_add, multiply_high
-from keysift.runtime.operation import Buffer
+from keysift.core.dtypes import BFLOAT16, FLOAT32
+from keysift.core.operation import Buffer
+from keysift.cpu import jit, pool
+from keysift.cpu.intrinsics import fetch_and_add, multiply_high
 from keysift.sampling.cpu_numerics import philox
 from keysift.sampling.cpu_rows import (
     SPAN,

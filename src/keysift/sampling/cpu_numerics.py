@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, fma
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import bit_cast, fma
 
 _ROUNDER = np.float32(12582912.0)
 _LOW_WORD = 0xFFFFFFFF

@@ -10,8 +10,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from keysift.arrays import Array
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, prefetch, trailing_zeros
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import bit_cast, prefetch, trailing_zeros
 from keysift.sampling.cpu_weights import INDEX_BITS, INFINITY, Scale, holds, index_of, rank_of, value_of, weight_of
 
 SPAN = 64

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import bit_cast, fma, multiply_high
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import bit_cast, fma, multiply_high
 from keysift.sampling.cpu_numerics import natural_log, power_of_two
 
 INDEX_BITS = 23

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import struct
 
-from keysift.runtime.gpu import Gpu, Kernel
-from keysift.runtime.operation import Plan, Spec, ceil_div
+from keysift.core.operation import Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu, Kernel
 from keysift.sampling.operation import Options
 
 # These mirror team.cuh, row.cuh, shortlist.cuh and kernels.cuh.

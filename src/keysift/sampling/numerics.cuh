@@ -1,6 +1,6 @@
 // Random numbers, exp2 and log, written out so that cpu_numerics.py gives the same bits.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 // Adding this to a float of magnitude below 2^22 leaves the nearest integer in the low bits of the sum.
 constexpr f32 ROUNDER = 12582912.0f;

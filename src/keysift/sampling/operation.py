@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from keysift.arrays import Array, Place, as_integer, is_literal, literals, place_of
-from keysift.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType, to_signed
-from keysift.runtime.operation import Operation, Spec
+from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType, to_signed
+from keysift.core.operation import Operation, Spec
 from keysift.sampling import rounding
 
 PARAMETERS = ("top_k", "top_p", "temperature", "min_p", "seed", "offset")

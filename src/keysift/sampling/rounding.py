@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from keysift.arrays import Array, Place
-from keysift.runtime.dtypes import FLOAT32, FLOAT64, INT64
+from keysift.core.dtypes import FLOAT32, FLOAT64, INT64
 
 _MANTISSA_BITS = 52
 _BIAS = 1023

@@ -1,6 +1,6 @@
 // Reading one row: once in full, and after that only where a summary says that large values lie.
 #pragma once
-#include "runtime/half.cuh"
+#include "cuda/include/half.cuh"
 #include "sampling/team.cuh"
 #include "sampling/weights.cuh"
 

@@ -1,7 +1,7 @@
 // The blocks that work on one row: a cluster, or a single block. All of their threads make every call.
 #pragma once
-#include "runtime/collective.cuh"
-#include "runtime/sync.cuh"
+#include "cuda/include/collective.cuh"
+#include "cuda/include/sync.cuh"
 
 constexpr int THREADS = 512;
 constexpr int WARPS = THREADS / WARP;

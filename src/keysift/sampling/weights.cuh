@@ -2,7 +2,7 @@
 //
 // A weight is an integer of at most 2^39, so sums are exact in any order, and 2^23 of them fit in 63 bits.
 #pragma once
-#include "runtime/order.cuh"
+#include "cuda/include/order.cuh"
 #include "sampling/numerics.cuh"
 
 constexpr int INDEX_BITS = 23;

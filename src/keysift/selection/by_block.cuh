@@ -1,7 +1,7 @@
 // Rows of any length and any k, a block or the whole grid to each.
 #pragma once
 #include "selection/shortlist.cuh"
-#include "sorting/block_sort.cuh"
+#include "cuda/include/block_sort.cuh"
 
 template <class V, int THREADS> union BlockSpace {
   static constexpr int ITEMS = sizeof(Candidate<V>) == 8 ? 5 : 2;

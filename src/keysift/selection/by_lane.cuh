@@ -1,6 +1,6 @@
 // Rows that are short, or have few results, and need no memory but registers.
 #pragma once
-#include "runtime/collective.cuh"
+#include "cuda/include/collective.cuh"
 #include "selection/rows.cuh"
 
 constexpr u32 SHORT_ROW = WARP;

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.runtime import pool
-from keysift.runtime.dtypes import BFLOAT16, INT64
-from keysift.runtime.operation import Buffer, ceil_div
-from keysift.runtime.order import order_of
+from keysift.core.dtypes import BFLOAT16, INT64
+from keysift.core.operation import Buffer, ceil_div
+from keysift.cpu import pool
+from keysift.cpu.order import order_of
 from keysift.selection import cpu_kernels
 from keysift.selection.operations import Options, padding_bits
 

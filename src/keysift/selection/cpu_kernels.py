@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from keysift.runtime.intrinsics import bit_cast
-from keysift.runtime.jit import helper, parallel
-from keysift.runtime.order import ordered
+from keysift.cpu.intrinsics import bit_cast
+from keysift.cpu.jit import helper, parallel
+from keysift.cpu.order import ordered
 
 _u: Any = np.uint64
 _TWO_TO_THE_52 = _u(0x433 << 52)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keysift.runtime.dtypes import NUMBERS, DType
-from keysift.runtime.gpu import Gpu, Kernel, Launch
-from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
+from keysift.core.dtypes import NUMBERS, DType
+from keysift.core.operation import Layout, Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu, Kernel, Launch
+from keysift.cuda.sort import plan_sort
 from keysift.selection.operations import Options
-from keysift.sorting.cuda import plan_sort
 
 _SHORT_ROW = 32
 _PIECE, _PIECE_KEYS, _PIECE_RUNS = 4096, 512, 320

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from keysift.runtime.dtypes import SIGNED, UNSIGNED
-from keysift.runtime.gpu import Gpu, Launch
-from keysift.runtime.operation import Layout, Plan, Spec, ceil_div
+from keysift.core.dtypes import SIGNED, UNSIGNED
+from keysift.core.operation import Layout, Plan, Spec, ceil_div
+from keysift.cuda.gpu import Gpu, Launch
 from keysift.selection.cuda import Shape, plan_selection
 from keysift.selection.operations import Options
 

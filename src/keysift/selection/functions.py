@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keysift.arrays import Array, Place, as_count, as_flag, is_literal, place_of, wants_check
-from keysift.runtime.dtypes import FLOAT64, INT64
+from keysift.core.dtypes import FLOAT64, INT64
 from keysift.selection.operations import GROUP_TOPK, ROW_TOPK
 
 

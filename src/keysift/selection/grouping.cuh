@@ -4,7 +4,7 @@
 // follows: after all lower digits, and after its digit in earlier tiles, warps, rounds and lanes. No two edges
 // share a place. Invalid ids become `groups`, and so end up past the last row.
 #pragma once
-#include "runtime/collective.cuh"
+#include "cuda/include/collective.cuh"
 #include "selection/hints.cuh"
 
 constexpr int DIGITS = 256;

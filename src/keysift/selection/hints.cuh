@@ -1,6 +1,6 @@
 // Hints to the compiler and the cache. None changes a result.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 // Starts to fetch the line that holds this address.
 __device__ __forceinline__ void prefetch(const void* address) {

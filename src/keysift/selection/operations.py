@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from keysift.arrays import require_numbers
-from keysift.runtime.dtypes import BOOL, DType, encode
-from keysift.runtime.operation import Operation, Spec
+from keysift.core.dtypes import BOOL, DType, encode
+from keysift.core.operation import Operation, Spec
 
 Options = tuple[int, bool, DType | None, int]
 """`k`, `largest`, the dtype of the indices (`None` for a mask), and the number of groups."""

@@ -1,7 +1,7 @@
 // One call's arrays, and a view of one of its rows. A "task" is one head of one row.
 #pragma once
-#include "runtime/half.cuh"
-#include "runtime/order.cuh"
+#include "cuda/include/half.cuh"
+#include "cuda/include/order.cuh"
 #include "selection/hints.cuh"
 
 // EQUAL rows have no `row_ptr`. GROUPED rows were made from unsorted groups, and have an `origin`.

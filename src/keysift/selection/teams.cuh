@@ -3,8 +3,8 @@
 // A team is a number of warps, and has a histogram of four bins for each thread of its `local` part: the part
 // that shares memory. All its threads make each call together.
 #pragma once
-#include "runtime/collective.cuh"
-#include "runtime/sync.cuh"
+#include "cuda/include/collective.cuh"
+#include "cuda/include/sync.cuh"
 #include "selection/rows.cuh"
 
 // Two numbers that a team reduces in one step.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keysift.arrays import Array, place_on
+from keysift.core.dtypes import INT64
 from keysift.errors import FormatError
-from keysift.runtime.dtypes import INT64
 from keysift.storage import files, settings, snapshot
 
 MANIFEST = "keysift.json"

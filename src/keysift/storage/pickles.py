@@ -10,8 +10,8 @@ import sys
 from typing import Any
 
 from keysift.arrays import place_on
+from keysift.core.dtypes import SIGNED, UNSIGNED
 from keysift.errors import FormatError
-from keysift.runtime.dtypes import SIGNED, UNSIGNED
 from keysift.storage import snapshot
 
 

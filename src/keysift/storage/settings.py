@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from keysift.arrays import on_numpy, trees
-from keysift.runtime import dtypes
-from keysift.runtime.dtypes import DType
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
 
 
 def encode(value: Any) -> Any:

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.arrays import Array, Place, place_of, place_on
+from keysift.core import dtypes
 from keysift.errors import FormatError
-from keysift.runtime import dtypes
 from keysift.storage import settings
 
 VERSION = 2

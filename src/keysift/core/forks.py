@@ -14,7 +14,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from keysift.runtime.interrupts import FORKING, INSIDE, TURNSTILE
+from keysift.core.interrupts import FORKING, INSIDE, TURNSTILE
 
 _PATIENCE = 60
 """After this many seconds the fork goes ahead, since the other thread may be waiting for the one that forks."""

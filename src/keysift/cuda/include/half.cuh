@@ -1,6 +1,6 @@
 // 16-bit floats to and from float32. Rounding is to nearest, ties to even.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 __device__ __forceinline__ f32 to_f32(f32 x) { return x; }
 __device__ __forceinline__ f32 to_f32(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }

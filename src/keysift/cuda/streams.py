@@ -8,8 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from keysift.runtime.driver import DriverGpu, _checked
-from keysift.runtime.gpu import Gpu, Kernel, Launch
+from keysift.cuda.driver import DriverGpu, _checked
+from keysift.cuda.gpu import Gpu, Kernel, Launch
 
 _CAPTURING = 1
 

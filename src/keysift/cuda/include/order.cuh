@@ -1,6 +1,6 @@
 // The one order of all dtypes: -0.0 equals 0.0; all NaNs are equal, and greater than +inf. order.py is its twin.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 // The bits of +inf; 0 for integers.
 template <class T> constexpr Bits<T> INFINITY_BITS = 0;

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.runtime.dtypes import DType
-from keysift.runtime.interrupts import atomic
+from keysift.core.dtypes import DType
+from keysift.core.interrupts import atomic
 
 if TYPE_CHECKING:
-    from keysift.runtime.gpu import Gpu
+    from keysift.cuda.gpu import Gpu
 
 
 class Spec(NamedTuple):

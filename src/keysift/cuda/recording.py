@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.gpu import Gpu, Kernel, Launch, is_empty
-from keysift.runtime.intrinsics import call, words_at
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import call, words_at
+from keysift.cuda.gpu import Gpu, Kernel, Launch, is_empty
 
 if TYPE_CHECKING:
-    from keysift.runtime.driver import DriverGpu, DriverKernel
+    from keysift.cuda.driver import DriverGpu, DriverKernel
 
 # The words of a tape's head. Whoever sets `BUSY` may write the inputs, and play it. The label is for its owner.
 BUSY, LABEL, INPUTS, INPUT_COUNT, PATCHES, PATCH_COUNT, CALLS, CALL_COUNT = range(8)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keysift.runtime import cache
+from keysift.core import cache
 
 PACKAGE = Path(__file__).parents[1]
 

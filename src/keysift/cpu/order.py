@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic
 
-from keysift.runtime.dtypes import DType
+from keysift.core.dtypes import DType
 
 Order = tuple[np.uint64, np.uint64, np.uint64]
 

@@ -4,7 +4,7 @@
 // anything else with `[]`. Each search returns how many of the first `diagonal` outputs come from `a`.
 // Even on unsorted input it reads inside `a` and `b` only, and neither share exceeds its input.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 // One thread's binary search.
 template <class Index, class A, class B, class Less>

@@ -5,7 +5,7 @@
 // `less` also sees items past `count`, and its answer is then ignored: it must not follow pointers in them.
 // The whole block calls, with equal arguments. Each function begins and ends with a barrier.
 #pragma once
-#include "sorting/merge_path.cuh"
+#include "cuda/include/merge_path.cuh"
 
 // Each thread puts its share of the merge of items[begin, middle) and items[middle, end) in their place.
 // Barriers part the reads from the writes.

@@ -18,7 +18,8 @@ import numba
 import numpy as np
 from numba.core import caching, ccallback, compiler, serialize
 
-from keysift.runtime import cache, fan_out
+from keysift.core import cache
+from keysift.cpu import parallel_for
 
 
 @functools.cache
@@ -70,7 +71,7 @@ class Parallel(NamedTuple):
 
 def parallel(function: Callable[..., None]) -> Parallel:
     """A kernel of `(part, parts, ...)`, for `pool.run`."""
-    return Parallel(kernel(function, pipeline_class=fan_out.Compiler))
+    return Parallel(kernel(function, pipeline_class=parallel_for.Compiler))
 
 
 @functools.cache

@@ -4,8 +4,8 @@
 // tiles start on the side from which the last needed pass ends in the output, and later passes skip the row.
 // Within a kernel no block writes what another reads.
 #pragma once
-#include "runtime/sync.cuh"
-#include "sorting/block_sort.cuh"
+#include "cuda/include/sync.cuh"
+#include "cuda/include/block_sort.cuh"
 
 constexpr int SORT_THREADS = 256;
 

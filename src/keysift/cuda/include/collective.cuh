@@ -1,6 +1,6 @@
 // Reductions and scans across a warp or a block. Every thread of the group must make the call.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 struct Plus {
   template <class T> __device__ T operator()(T a, T b) const { return a + b; }

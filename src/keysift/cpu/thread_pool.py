@@ -13,8 +13,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from keysift.runtime import jit
-from keysift.runtime.intrinsics import call, compare_and_swap, fetch_and_add, load_atomic
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import call, compare_and_swap, fetch_and_add, load_atomic
 
 # The first word is the address of `work`, through which a kernel finds it.
 WORK, THREADS, YIELD, ACQUIRE, RELEASE, BUSY, FUNCTION, ARGUMENTS, PARTS, STATUS, UNCLAIMED, UNFINISHED = range(12)

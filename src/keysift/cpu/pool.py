@@ -13,7 +13,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keysift.runtime.jit import Parallel
+    from keysift.cpu.jit import Parallel
 
 
 @functools.cache
@@ -31,9 +31,9 @@ def threads() -> int:
 
 @functools.cache
 def _board() -> int:
-    from keysift.runtime import board
+    from keysift.cpu import thread_pool
 
-    address, serve = board.create(threads())
+    address, serve = thread_pool.create(threads())
     with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or may start no more threads.
         for thread in range(1, threads()):
             threading.Thread(target=serve, args=(thread,), name="keysift", daemon=True).start()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from keysift.runtime.gpu import Gpu
-from keysift.runtime.operation import Layout, Plan, ceil_div
+from keysift.core.operation import Layout, Plan, ceil_div
+from keysift.cuda.gpu import Gpu
 
 _THREADS = 256
 _MAX_GRID_ROWS = 65535
@@ -21,7 +21,7 @@ def plan_sort(gpu: Gpu, rows: int, length: int, key_bytes: int, payload_bytes: i
     items = 11 if pair_bytes <= 8 else 7
     payload = f"u{8 * payload_bytes}" if payload_bytes else "NoPayload"
     arguments = f"<u{8 * key_bytes}, {payload}, {items}>"
-    sort_tiles, merge_runs = gpu.load("sorting/sort.cuh", f"sort_tiles{arguments}", f"merge_runs{arguments}")
+    sort_tiles, merge_runs = gpu.load("cuda/include/sort.cuh", f"sort_tiles{arguments}", f"merge_runs{arguments}")
 
     tiles = ceil_div(length, _THREADS * items)
     passes = max(0, tiles - 1).bit_length()

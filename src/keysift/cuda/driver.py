@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from keysift.runtime import nvrtc
-from keysift.runtime.gpu import Gpu, Kernel, Launch, is_empty
+from keysift.cuda import nvrtc
+from keysift.cuda.gpu import Gpu, Kernel, Launch, is_empty
 
 try:
     from cuda.bindings import driver as cu

@@ -1,6 +1,6 @@
 // Ordering between blocks and between kernels. Before sm_90, a cluster is one block and kernels never overlap.
 #pragma once
-#include "runtime/base.cuh"
+#include "cuda/include/base.cuh"
 
 #ifdef __CUDA_ARCH__
 // Call this in every loop that waits for another thread.

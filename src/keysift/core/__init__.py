@@ -1,0 +1,1 @@
+"""What every layer uses: dtypes, the form of an operation and the disk cache."""

@@ -1,0 +1,1 @@
+"""What CPU kernels share: Numba, the thread pool and their common helpers."""

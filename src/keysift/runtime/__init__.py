@@ -1,1 +1,0 @@
-"""Compiling, caching and launching kernels. Knows no array library and no family of operations."""

@@ -1,1 +1,0 @@
-"""The stable sort and the Merge Path search that the families share, for the GPU."""
