@@ -13,6 +13,7 @@ test: $(ENVIRONMENT)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -m pytest -q -n auto
+	$(PYTHON) -m pytest -q -n auto --emulate -m smoke
 	$(if $(ENVIRONMENT),$(MAKE) test-oldest)
 
 # The manual's NumPy code, on the oldest versions that pyproject.toml admits.

@@ -201,7 +201,7 @@ def workspace_bytes(call: Callable) -> int:
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
-def take_rows(array: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+def as_rows(array: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """`array[index]` at PyTorch's best: it gives each 16-byte row a whole block, unless the row is one element."""
     if array.ndim == 2 and array.shape[1] * array.itemsize == 16:
         return array.view(torch.complex128)[:, 0][index][:, None].view(array.dtype)

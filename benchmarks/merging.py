@@ -73,7 +73,7 @@ def by_key(n, leaves):
     (a, a_values), (b, b_values) = side(), side()
 
     def gather(index):
-        return [harness.take_rows(torch.cat(pair), index) for pair in zip(a_values, b_values, strict=True)]
+        return [harness.as_rows(torch.cat(pair), index) for pair in zip(a_values, b_values, strict=True)]
 
     def sort_and_gather():
         keys, index = cat_and_sort(a, b)

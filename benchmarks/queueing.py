@@ -13,7 +13,7 @@ import time
 import torch
 
 import keysift as ks
-from benchmarks.harness import OURS, Case, Result, cpu_cases, event_time, gpu_time, run, take_rows, wall_time
+from benchmarks.harness import OURS, Case, Result, as_rows, cpu_cases, event_time, gpu_time, run, wall_time
 
 STEPS = 10_000
 STEPS_IN_GRAPH = 100
@@ -97,7 +97,7 @@ def pool_step_time(pattern, held, batch):
         values.view(torch.complex128)[:, 0][free] = new_values.view(torch.complex128)[:, 0]
         best, places = keys.topk(batch, largest=False)
         free.copy_(places)
-        return best, take_rows(values, places)
+        return best, as_rows(values, places)
 
     for new_keys, expected in zip(pushed, expected_pops(first, pushed), strict=True):
         assert all(map(torch.equal, step(new_keys, values_for(new_keys)), (expected, values_for(expected))))
@@ -157,7 +157,7 @@ def push_and_pop_all(n):
 
     def sort():
         in_order, order = keys.sort(stable=True)
-        return in_order, take_rows(values, order)
+        return in_order, as_rows(values, order)
 
     assert all(map(torch.equal, ours(), sort()))
     return Result({OURS: event_time(ours)}).beside("torch.sort + gather", event_time, sort)

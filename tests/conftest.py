@@ -1,13 +1,13 @@
 import os
-import re
 
 import numpy as np
 import pytest
 
-from keysift.arrays import on_numpy
+from keysift.backends import numpy as on_numpy
 from keysift.cuda import nvrtc
 from keysift.cuda.gpu import Gpu, Kernel
 from tests.backends import JaxBackend, NumpyBackend, TorchBackend
+from tests.device_code import kernels_in
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests compile thousands of tiny programs, each to run once.
@@ -68,11 +68,11 @@ def open_backend(request, monkeypatch):
             setting.__enter__()
             request.addfinalizer(lambda setting=setting: setting.__exit__(None, None, None))
     if backend.emulated:
-        from tests.emulator import EmulatedGpu, EmulatedPlace
+        from tests.emulator import EmulatedBackend, EmulatedGpu
 
         if not hasattr(request.config, "emulated_gpu"):
             request.config.emulated_gpu = EmulatedGpu(75 if request.config.getoption("portable") else 90)
-        monkeypatch.setattr(on_numpy, "PLACE", EmulatedPlace(request.config.emulated_gpu))
+        monkeypatch.setattr(on_numpy, "BACKEND", EmulatedBackend(request.config.emulated_gpu))
     return backend
 
 
@@ -103,7 +103,7 @@ def on_cpu():
 
     def call(function, *arguments, **keywords):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(on_numpy, "PLACE", on_numpy.NumpyPlace())
+            patch.setattr(on_numpy, "BACKEND", on_numpy.NumpyBackend())
             return function(*arguments, **keywords)
 
     return call
@@ -115,9 +115,6 @@ def rng():
 
 
 class IdleKernel(Kernel):
-    def configure(self, grid, block, **shape):
-        return lambda stream, *arguments: None
-
     def resident_blocks(self, block, shared=0, cluster=1):
         return 128
 
@@ -138,17 +135,9 @@ class OfflineGpu(Gpu):
         self.compiled.update(kernel.split("<")[0] for kernel in kernels)
         return tuple(IdleKernel() for _ in kernels)
 
-    def fill(self, stream, address, byte, nbytes):
-        pass
-
-    def copy(self, stream, target, source, nbytes):
-        pass
-
     def assert_compiled_all(self, folder, except_for=()):
         """Every kernel of a family was compiled, other than those that this architecture does without."""
-        text = "".join(path.read_text() for path in (nvrtc.PACKAGE / folder).glob("*.cuh"))
-        text = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", text)
-        assert set(re.findall(r"__global__\s+void\s+(\w+)", text)) - set(except_for) <= self.compiled
+        assert kernels_in(folder) - set(except_for) <= self.compiled
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from keysift.arrays import Array, trees
-from keysift.arrays.locate import is_compiling
-from keysift.arrays.on_torch import TorchPlace
-from keysift.arrays.on_torch_traced import refuse_vmap, require_traceable
-from keysift.arrays.torch_calls import SCHEMA, pack, unpack
+from keysift.backends import Array, trees
+from keysift.backends.registry import is_compiling
+from keysift.backends.torch.calls import SCHEMA, pack, unpack
+from keysift.backends.torch.eager import TorchBackend
+from keysift.backends.torch.traced import refuse_vmap, require_traceable
 from keysift.container import BY_HANDLE
 from keysift.core.dtypes import BOOL, INT64
 from keysift.core.operation import Spec
@@ -43,8 +43,8 @@ def _call(handle: Array, form: str, tensors: list[Array], integers: list[int], f
         )
     member = getattr(container, name)
     results = trees.flatten(member(*arguments, **keywords) if callable(member) else member)[0]
-    place = TorchPlace(torch.device(device))
-    if [(*place.spec(result), result.device) for result in results] != [(*spec, place.device) for spec in specs]:
+    backend = TorchBackend(torch.device(device))
+    if [(*backend.spec(result), result.device) for result in results] != [(*spec, backend.device) for spec in specs]:
         raise RuntimeError(
             f"{type(container).__name__}.{name} was compiled before the container's shapes and device were settled; "
             "give them to its constructor, or write to it once before compiling"
@@ -54,7 +54,7 @@ def _call(handle: Array, form: str, tensors: list[Array], integers: list[int], f
 
 def _call_fake(handle: Array, form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
     *_, specs, device = unpack(form, tensors, integers, floats)
-    return [handle.clone(), *(TorchPlace(torch.device(device)).empty(*spec) for spec in specs)]
+    return [handle.clone(), *(TorchBackend(torch.device(device)).empty(*spec) for spec in specs)]
 
 
 def _commit(handle: Array, receipt: Array) -> None:
@@ -110,8 +110,8 @@ def trace(container: Any, name: str, method: Any, guarded: Any, arguments: Any, 
 
 def operator_arguments(container: Any, name: str, arguments: Any, keywords: Any) -> tuple[Any, _Assemble]:
     specs, assemble = _RESULTS[name](container, *arguments, **keywords)
-    if container._place is not None:
-        device = container._place.device
+    if container._backend is not None:
+        device = container._backend.device
     else:
         given = [value for value in (*arguments, *keywords.values()) if isinstance(value, torch.Tensor)]
         device = given[0].device if given else "cpu"

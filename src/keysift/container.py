@@ -1,4 +1,4 @@
-"""What HashMap, Indexer and PriorityQueue share: a place, a lock, and copies through their logical contents."""
+"""What HashMap, Indexer and PriorityQueue share: a backend, a lock, and copies through their logical contents."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from keysift.arrays import Array, Place, as_count, as_flag, place_of, place_on
-from keysift.arrays.locate import implied_library, is_compiling
-from keysift.arrays.place import untraced
+from keysift.backends import Array, Backend, as_count, as_flag, backend_of, backend_on
+from keysift.backends.base import untraced
+from keysift.backends.registry import implied_library, is_compiling
 from keysift.core.interrupts import enter, leave
 from keysift.storage import pickles
 
@@ -41,11 +41,11 @@ def reads(method: Method) -> Method:
         lock, token = self._lock, enter()
         lock.acquire()
         try:
-            place = self._place
-            if self._library == "jax" or (place is None and "jax" in sys.modules):
+            backend = self._backend
+            if self._library == "jax" or (backend is None and "jax" in sys.modules):
                 return _outside_jit(self, method, arguments[1:], keywords)
-            if place is not None and place.on_gpu:
-                self._stream = place.follow(self._stream, self._arrays)
+            if backend is not None and backend.on_gpu:
+                self._stream = backend.wait_stream(self._stream, self._arrays)
             return method(*arguments, **keywords)
         finally:
             lock.release()
@@ -62,7 +62,7 @@ def _outside_jit(container: Container, run: Callable[..., Any], arguments: Any, 
     """A mutable container must not keep a tracer as its state. One that `keysift.jax` has lent its state may."""
     if container._borrowed:
         return run(container, *arguments, **keywords)
-    from keysift.arrays.on_jax import eagerly
+    from keysift.backends.jax.backend import eagerly
 
     with eagerly(type(container).__name__, (*arguments, *keywords.values())):
         return run(container, *arguments, **keywords)
@@ -84,35 +84,35 @@ class Container(ABC):
         self._stream: Any = None
         self._library = implied_library(device, *dtypes)
         self._device = device
-        self._place: Place | None = None
+        self._backend: Backend | None = None
         self._handle: Array | None = None
         self._register()
         if self._library and device is not None:
-            self._settle(place_on(self._library, device))
+            self._settle(backend_on(self._library, device))
 
     # For subclasses
 
-    def _place_for(self, value: Any, name: str) -> Place:
-        """The container's place; or, while that is open, the one that a write of `value` would settle."""
-        if self._place is not None:
-            return self._place
-        given = place_of(value, name)
+    def _backend_for(self, value: Any, name: str) -> Backend:
+        """The container's backend; or, while that is open, the one that a write of `value` would settle."""
+        if self._backend is not None:
+            return self._backend
+        given = backend_of(value, name)
         if self._device is None and self._library in (None, given.library):
             return given
-        return place_on(self._library or given.library, "cpu")
+        return backend_on(self._library or given.library, "cpu")
 
-    def _settle(self, place: Place) -> None:
+    def _settle(self, backend: Backend) -> None:
         """Call once nothing in a first write can fail any more."""
-        self._place, self._library = place, place.library
-        self._stream = place.follow(self._stream, tuple)
+        self._backend, self._library = backend, backend.library
+        self._stream = backend.wait_stream(self._stream, tuple)
         self._register()
 
     def _register(self) -> None:
         if self._library == "torch" and self._handle is None:
-            from keysift.arrays.on_torch import new_handle
+            from keysift.backends.torch.eager import new_handle
 
             if is_compiling():
-                from keysift.arrays.on_torch_traced import require_traceable
+                from keysift.backends.torch.traced import require_traceable
 
                 require_traceable(f"making a PyTorch {type(self).__name__}")
             number = int.from_bytes(os.urandom(8), "little", signed=True)
@@ -121,18 +121,18 @@ class Container(ABC):
 
     def _refuse_capture(self) -> None:
         """Call at the start of a write that may grow."""
-        if self._grow and self._place is not None and self._place.is_capturing():
+        if self._grow and self._backend is not None and self._backend.is_capturing():
             raise RuntimeError(f"a write to a growing {type(self).__name__} cannot be captured; pass grow=False")
 
     @abstractmethod
     def _arrays(self) -> Sequence[Array]:
         """Every array of the state."""
 
-    def _allocate_in(self, place: Place) -> None:
+    def _allocate_in(self, backend: Backend) -> None:
         """For `keysift.jax`: make the state now. The dtypes and shapes are settled; values left open are none."""
         raise NotImplementedError
 
-    def _rebind(self, place: Place, state: list[Array]) -> None:
+    def _rebind(self, backend: Backend, state: list[Array]) -> None:
         """For `keysift.jax`: use another state of the same shapes, leaving the old one's holder as it is."""
         raise NotImplementedError
 
@@ -149,8 +149,8 @@ class Container(ABC):
 
     @classmethod
     @abstractmethod
-    def _restore(cls: type[C], settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> C:
-        """The inverse of `_export`, from arrays in `place`. Raises `ValueError` if they are inconsistent."""
+    def _restore(cls: type[C], settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> C:
+        """The inverse of `_export`, from arrays in `backend`. Raises `ValueError` if they are inconsistent."""
 
     # For users
 
@@ -166,7 +166,7 @@ class Container(ABC):
     @property
     def device(self) -> Any:
         """Where the entries live; `None` until the constructor or the first write settles it."""
-        return self._device if self._place is None else self._place.device
+        return self._device if self._backend is None else self._backend.device
 
     @property
     def nbytes(self) -> int:
@@ -181,34 +181,34 @@ class Container(ABC):
     @reads
     def to(self: C, device: Any) -> C:
         """A copy on a device. Waits for the GPU. A NumPy container that moves to a GPU becomes a PyTorch one."""
-        library = self._place.library if self._place else self._library or implied_library(device)
-        return self._copy(place_on(library, device) if library else None, device)
+        library = self._backend.library if self._backend else self._library or implied_library(device)
+        return self._copy(backend_on(library, device) if library else None, device)
 
     # Copies
 
     @reads
-    def _copy(self: C, place: Place | None, device: Any) -> C:
+    def _copy(self: C, backend: Backend | None, device: Any) -> C:
         settings, contents = self._export()
-        moved = {name: place.take(array, name) for name, array in contents.items()} if place else {}
-        copy = self._restore(settings, moved, place)
-        copy._library, copy._device = place.library if place else self._library, device
+        moved = {name: backend.asarray(array, name) for name, array in contents.items()} if backend else {}
+        copy = self._restore(settings, moved, backend)
+        copy._library, copy._device = backend.library if backend else self._library, device
         return copy
 
-    def _over(self: C, place: Any, state: Sequence[Array]) -> C:
+    def _over(self: C, backend: Any, state: Sequence[Array]) -> C:
         """A twin that works on a state lent to it."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, _place=place, _borrowed=True, _lock=threading.RLock())
-        twin._rebind(place, list(state))
+        twin.__dict__.update(self.__dict__, _backend=backend, _borrowed=True, _lock=threading.RLock())
+        twin._rebind(backend, list(state))
         return twin
 
     @reads
     def _snapshot(self) -> tuple[str, str | None, dict[str, Any], dict[str, Array]]:
         """For `storage`: the public class's name, the library, and what `_export` gives."""
         kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keysift."))
-        return kind.__name__, self._place.library if self._place else self._library, *self._export()
+        return kind.__name__, self._backend.library if self._backend else self._library, *self._export()
 
     def __copy__(self: C) -> C:
-        return self._copy(self._place, self._device)
+        return self._copy(self._backend, self._device)
 
     def __deepcopy__(self: C, memo: dict[int, Any]) -> C:
         return self.__copy__()

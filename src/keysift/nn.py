@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from keysift import compiling  # noqa: F401 (registers the operators that exported programs call)
-from keysift.arrays import as_count, as_dtype, place_of, place_on, take_mask
-from keysift.arrays.place import untraced
+from keysift.backends import as_count, as_dtype, as_mask, backend_of, backend_on
+from keysift.backends.base import untraced
 from keysift.container import reads, writes
 from keysift.core.interrupts import atomic
 from keysift.distributed.team import Team
@@ -147,11 +147,11 @@ class IdLookup(torch.nn.Module):
     def _admit_together(self, team: Team, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
         with team.step(f"IdLookup(key_dtype={self.key_dtype})") as step:
             unseen = Indexer(key_dtype=self.key_dtype, device=self._indexer.device)
-            place, wanted = place_on("torch", unseen.device), self._indexer.lookup(ids) < 0
-            admitted = take_mask(place, admit, tuple(wanted.shape))
+            backend, wanted = backend_on("torch", unseen.device), self._indexer.lookup(ids) < 0
+            admitted = as_mask(backend, admit, tuple(wanted.shape))
             unseen.insert(ids, mask=wanted if admitted is None else wanted & admitted)
             keys = unseen.keys()
-            step.outgoing, step.flag, step.on_gpu = [len(keys)] * team.size, not self._in_step, place.on_gpu
+            step.outgoing, step.flag, step.on_gpu = [len(keys)] * team.size, not self._in_step, backend.on_gpu
         if step.flag:
             self._take_first_table(team)
             self._admit_together(team, ids, admit)
@@ -226,7 +226,7 @@ class IdLookup(torch.nn.Module):
                 f"do not fit a capacity of {self.capacity}"
             )
         dtype = as_dtype(self.key_dtype, "key_dtype")
-        keys = place_of(keys, "keys").take(keys[: int(count)], "keys", dtype).to(self._indexer.device)
+        keys = backend_of(keys, "keys").asarray(keys[: int(count)], "keys", dtype).to(self._indexer.device)
         trial = Indexer(len(keys))
         trial.insert(keys)
         if len(trial) != len(keys):

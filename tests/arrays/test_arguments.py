@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from keysift import arrays
+from keysift import backends
 from keysift.core import dtypes
 from tests.backends import NUMBERS, assert_same_bits, awkward_values, random_values
 
 
 @pytest.fixture
 def place(backend):
-    return arrays.place_of(backend.array([0]), "x")
+    return backends.backend_of(backend.array([0]), "x")
 
 
 def as_python(values):
@@ -37,10 +37,10 @@ def test_awkward_numpy_layouts(backend, place, rng, dtype):
     frozen.flags.writeable = False
     unaligned = np.frombuffer(b"\0" + values.tobytes(), dtype, offset=1).reshape(4, 6)
     for given in (values[::-1, 1::2], values.T, frozen, unaligned, values[:0], values[1, 1, ...]):
-        backend.assert_same(place.take(given, "x"), given)
+        backend.assert_same(place.asarray(given, "x"), given)
     if dtype.kind != "V":
-        backend.assert_same(place.take(values.byteswap().view(dtype.newbyteorder()), "x"), values)
-    assert_same_bits(arrays.place_on("numpy", "cpu").take(backend.array(values), "x"), values)
+        backend.assert_same(place.asarray(values.byteswap().view(dtype.newbyteorder()), "x"), values)
+    assert_same_bits(backends.backend_on("numpy", "cpu").asarray(backend.array(values), "x"), values)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_awkward_numpy_layouts(backend, place, rng, dtype):
     ids=repr,
 )
 def test_taken_by_value(backend, place, value, dtype, expected):
-    backend.assert_same(place.take(value, "x", dtype and dtypes.named(dtype)), expected)
+    backend.assert_same(place.asarray(value, "x", dtype and dtypes.named(dtype)), expected)
 
 
 @pytest.mark.parametrize(
@@ -88,17 +88,17 @@ def test_taken_by_value(backend, place, value, dtype, expected):
 )
 def test_nothing_is_converted_with_loss(place, value, dtype, error, message):
     with pytest.raises(error, match=message):
-        place.take(value, "x", dtype and dtypes.named(dtype))
+        place.asarray(value, "x", dtype and dtypes.named(dtype))
 
 
 def test_unsupported_tensors_are_named():
     torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="x is on meta"):
-        arrays.place_of(torch.empty(2, device="meta"), "x")
+        backends.backend_of(torch.empty(2, device="meta"), "x")
     with pytest.raises(TypeError, match="x must be a plain dense tensor"):
-        arrays.place_on("torch", "cpu").take(torch.eye(2).to_sparse(), "x")
+        backends.backend_on("torch", "cpu").asarray(torch.eye(2).to_sparse(), "x")
     with pytest.raises(ValueError, match="device must be"):
-        arrays.place_on("torch", "gpu")
+        backends.backend_on("torch", "gpu")
     if not torch.cuda.is_available():
         with pytest.raises(RuntimeError, match="Install an NVIDIA driver"):
-            arrays.place_on("numpy", "cuda")
+            backends.backend_on("numpy", "cuda")

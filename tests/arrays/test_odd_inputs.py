@@ -12,7 +12,7 @@ import scipy.sparse
 from safetensors import safe_open
 
 import keysift as ks
-from keysift.arrays import literals
+from keysift.backends import literals
 from keysift.core import dtypes
 from tests.backends import FLOATS
 

@@ -9,8 +9,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils import _pytree
 
 import keysift as ks
-from keysift.arrays import place_on
-from keysift.core.operation import Plan
+from keysift.backends import backend_on
 
 ARGUMENTS = {
     "keys": [7, 3, 7],
@@ -221,19 +220,26 @@ def test_the_compiled_operator_checks_its_tensors(torch_backend):
         best(freed(scores))
 
 
-def test_only_an_absent_array_has_address_zero(torch_backend):
+def test_only_an_absent_array_has_address_zero(torch_backend, monkeypatch):
     seen = []
 
     class Probe:
+        scalars = 0
+
         def results(self, options, given, absent):
             return [given]
 
         def cpu(self, options, *buffers):
             seen.extend(buffer.address if buffer else 0 for buffer in buffers)
 
-        def plan(self, *arguments):
-            return Plan(lambda stream, workspace, *addresses: seen.extend(addresses))
+        def cuda(self, *arguments):
+            pass
+
+    if torch_backend.on_gpu:
+        monkeypatch.setattr(
+            "keysift.backends.torch.cuda.replayer", lambda *_: lambda *sources: seen.extend(sources[2:])
+        )
 
     empty = torch_backend.array([], "f4")
-    place_on("torch", torch_backend.device).run(Probe(), (empty, None))
+    backend_on("torch", torch_backend.device).run(Probe(), (empty, None))
     assert [address != 0 for address in seen] == [True, False, True]

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift import arrays
+from keysift import backends
 from keysift.core.dtypes import INT64, UINT8
 from keysift.core.operation import Spec
+from keysift.cuda.plan import Plan
 from tests import processes
 from tests.backends import assert_same_bits, random_values
 
 pytest.importorskip("torch")
-from keysift.distributed.operations import PARTITION
+from keysift.distributed.ops import PARTITION
 from tests.distributed import ranks
 
 EVERYTHING = "histories", "bad_input", "cost", "training", "different_tables"
@@ -69,13 +70,16 @@ def test_ranks_agree_on_one_of_two_backends(torch_backend, tmp_path, size):
     launch(size, tmp_path, "two_backends", backend="cpu:gloo,cuda:nccl", device="cuda")
 
 
-@pytest.mark.parametrize(("shape", "dtype", "size"), [((5000,), "i8", 3), ((3000, 3), "u1", 300), ((0,), "i8", 2)])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "size"),
+    [pytest.param((5000,), "i8", 3, marks=pytest.mark.smoke), ((3000, 3), "u1", 300), ((0,), "i8", 2)],
+)
 def test_every_device_sends_a_key_once_to_the_same_owner(gpu_backend, on_cpu, rng, shape, dtype, size):
     keys = random_values(rng, shape, dtype)[rng.integers(0, shape[0] or 1, shape[0])]
     mask = rng.random(len(keys)) < 0.9
 
     def owners(array, seed):
-        place = arrays.place_of(array(keys), "keys")
+        place = backends.backend_of(array(keys), "keys")
         grouped, positions, counts = map(place.to_numpy, place.run(PARTITION, (array(keys), array(mask)), size, [seed]))
         assert set(positions[mask]) == set(range(len(np.unique(keys[mask], axis=0)))) and all(positions[~mask] == -1)
         assert_same_bits(grouped[positions[mask]], keys[mask])
@@ -86,5 +90,5 @@ def test_every_device_sends_a_key_once_to_the_same_owner(gpu_backend, on_cpu, rn
 
 def test_kernels_compile(offline_gpu):
     for keys in (Spec((9,), INT64), Spec((9, 3), UINT8)):
-        PARTITION.plan(offline_gpu, 8, keys, None)
+        Plan(offline_gpu, PARTITION, 8, keys, None)
     offline_gpu.assert_compiled_all("distributed")

@@ -8,15 +8,17 @@ import ctypes
 import functools
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from keysift.arrays.on_numpy import NumpyPlace, address_of
-from keysift.arrays.place import EMPTY_ADDRESS
+from keysift.backends.base import EMPTY_ADDRESS
+from keysift.backends.numpy import NumpyBackend, address_of
 from keysift.core import cache
-from keysift.cuda import nvrtc
+from keysift.cuda import headers
 from keysift.cuda.gpu import Gpu, Kernel
+from keysift.cuda.plan import Fill, Launch, Plan, evaluate
 
 HERE = Path(__file__).parent
 FLAGS = ("-shared", "-fPIC", "-O1", "-g1", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off")
@@ -24,14 +26,19 @@ KERNEL_FLAGS = ("-std=c++17", "-fno-gnu-unique", "-fsanitize=alignment,bounds", 
 POISON, GUARD = 0xA5, 256
 
 
-def build(source, dependencies, flags, mode=ctypes.DEFAULT_MODE):
-    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
-    library = cache.folder() / f"{cache.digest(source, dependencies, headers, FLAGS, flags)}.emulated.so"
+def build(source, included, flags, mode=ctypes.DEFAULT_MODE):
+    own = [path.read_text() for path in sorted(HERE.glob("*.h"))]
+    library = cache.folder() / f"{cache.digest(source, included, own, FLAGS, flags)}.emulated.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         temporary = f"{library}.{os.getpid()}"
-        command = ["g++", *FLAGS, f"-I{HERE}", f"-I{nvrtc.PACKAGE}", "-x", "c++", "-", *flags, "-o", temporary]
-        result = subprocess.run(command, input=source, text=True, capture_output=True)
+        with tempfile.TemporaryDirectory() as folder:
+            for path, text in ((Path(folder, name), text) for name, text in included.items()):
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_text(text)
+            command = ["g++", *FLAGS, f"-I{HERE}", f"-I{folder}", "-x", "c++", "-", *flags, "-o", temporary]
+            result = subprocess.run(command, input=source, text=True, capture_output=True)
         if result.returncode:
             raise RuntimeError(result.stderr[:6000])
         os.replace(temporary, library)
@@ -40,7 +47,7 @@ def build(source, dependencies, flags, mode=ctypes.DEFAULT_MODE):
 
 @functools.cache
 def scheduler():
-    library = build((HERE / "scheduler.cpp").read_text(), None, ("-std=c++20", "-O2"), ctypes.RTLD_GLOBAL)
+    library = build((HERE / "scheduler.cpp").read_text(), {}, ("-std=c++20", "-O2"), ctypes.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_char_p
     return library
 
@@ -48,23 +55,19 @@ def scheduler():
 class EmulatedKernel(Kernel):
     def __init__(self, gpu, name, library, index):
         self.gpu, self.name, self.library = gpu, name, library
-        self.function, self.words = library[f"kernel_{index}"], library[f"words_{index}"]()
+        self.function, self.argument_bytes = library[f"kernel_{index}"], library[f"bytes_{index}"]()
 
-    def configure(self, grid, block, *, shared=0, cluster=1, cooperative=False, overlap=False):
-        x, y = grid if isinstance(grid, tuple) else (grid, 1)
-        assert 0 < block <= 1024 and 0 <= x < 2**31 and 0 <= y < 2**16 and shared <= self.gpu.max_shared
+    def run(self, launch, sources):
+        (x, y), block, shared, cluster = launch.grid, launch.block, launch.shared, launch.cluster
+        assert 0 < block <= 1024 and 0 < x < 2**31 and 0 < y < 2**16 and shared <= self.gpu.max_shared
         assert x % cluster == 0 and cluster <= (16 if self.gpu.arch >= 90 else 1)
-        assert not cooperative or x * y <= self.resident_blocks(block, shared, cluster)
-
-        def launch(stream, *arguments):
-            assert len(arguments) == self.words, f"{self.name} takes {self.words} arguments, got {len(arguments)}"
-            assert all(isinstance(a, int | np.integer) and -(2**63) <= a < 2**63 for a in arguments), arguments
-            words = (ctypes.c_int64 * len(arguments))(*arguments)
-            shape = map(int, (x, y, block, cluster, cooperative))
-            if error := scheduler().launch(self.function, self.library.anchor, words, *shape):
-                raise RuntimeError(f"{self.name}: {error.decode()}")
-
-        return launch
+        assert not launch.cooperative or x * y <= self.resident_blocks(block, shared, cluster)
+        arguments = [evaluate(word, sources) for word in launch.arguments]
+        assert all(isinstance(a, int | np.integer) and -(2**63) <= a < 2**63 for a in arguments), arguments
+        words = (ctypes.c_int64 * len(arguments))(*arguments)
+        shape = map(int, (x, y, block, cluster, launch.cooperative))
+        if error := scheduler().launch(self.function, self.library.anchor, words, *shape):
+            raise RuntimeError(f"{self.name}: {error.decode()}")
 
     def resident_blocks(self, block, shared=0, cluster=1):
         return max(cluster, self.gpu.multiprocessors // cluster * cluster)
@@ -80,17 +83,20 @@ class EmulatedGpu(Gpu):
     def load(self, path, *kernels):
         scheduler()
         exports = "".join(f"EXPORT_KERNEL({index}, {kernel})\n" for index, kernel in enumerate(kernels))
-        library = build(f'#include "cuda.h"\n#include "{path}"\n{exports}', nvrtc.sources(path), KERNEL_FLAGS)
+        source = f'#include "cuda.h"\n{headers.translation_unit(path)}{exports}'
+        library = build(source, headers.sources(path), KERNEL_FLAGS)
         return tuple(EmulatedKernel(self, name, library, index) for index, name in enumerate(kernels))
 
-    def fill(self, stream, address, byte, nbytes):
-        ctypes.memset(address, byte, nbytes)
 
-    def copy(self, stream, target, source, nbytes):
-        ctypes.memmove(target, source, nbytes)
+def replay(plan, *sources):
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            step.kernel.run(step, sources)
+        else:
+            (ctypes.memset if isinstance(step, Fill) else ctypes.memmove)(*[evaluate(word, sources) for word in step])
 
 
-class EmulatedPlace(NumpyPlace):
+class EmulatedBackend(NumpyBackend):
     """New arrays are poisoned, and stand between guard bytes."""
 
     on_gpu = True
@@ -105,12 +111,13 @@ class EmulatedPlace(NumpyPlace):
     def run(self, operation, inputs, options=(), scalars=()):
         hash(options)
         specs = [None if array is None else self.spec(array) for array in inputs]
-        outputs = [spec and self.empty(*spec) for spec in operation.results(options, *specs)]
-        plan = operation.plan(self.gpu, options, *specs)
+        plan = Plan(self.gpu, operation, options, *specs)
+        assert len(scalars) == operation.scalars
+        outputs = [spec and self.empty(*spec) for spec in plan.outputs]
         workspace = self.empty((plan.workspace,), self.dtype(np.uint8()))
         arrays = [workspace, *inputs, *outputs]
         addresses = [0 if array is None else address_of(array) if array.size else EMPTY_ADDRESS for array in arrays]
-        plan.launch(0, *addresses, *scalars)
+        replay(plan, 0, *addresses, *scalars)
         for position, array in enumerate(arrays):
             assert guards_intact(array), f"{operation} wrote outside array {position} (0 is the workspace)"
         return outputs

@@ -62,25 +62,16 @@ template <class T, class Change> T atomic(T* address, Change change) {
 alignas(128) static thread_local char dynamic_memory[228 << 10];
 extern "C" char* anchor() { return dynamic_memory; }
 
-// Calls a kernel with its parameters read from consecutive words.
-struct Call {
-  template <class Kernel, class... Ready> static void with(Kernel kernel, const Word*, void (*)(), Ready... ready) {
-    kernel(ready...);
-  }
-  template <class Kernel, class Next, class... Rest, class... Ready>
-  static void with(Kernel kernel, const Word* words, void (*)(Next, Rest...), Ready... ready) {
-    static_assert(sizeof(Next) % 8 == 0, "a kernel parameter must be 8 bytes wide, or a struct of such fields");
-    with(kernel, words + sizeof(Next) / 8, (void (*)(Rest...)) nullptr, ready..., *reinterpret_cast<const Next*>(words));
-  }
-};
-template <class... Parameters> constexpr int words_of(void (*)(Parameters...)) { return (0 + ... + sizeof(Parameters)) / 8; }
+template <class Arguments> void call(void (*kernel)(Arguments), const Word* words) {
+  static_assert(alignof(Arguments) == 8, "a kernel's one parameter is a struct of 64-bit words");
+  kernel(*reinterpret_cast<const Arguments*>(words));
+}
+template <class Arguments> constexpr int bytes_of(void (*)(Arguments)) { return sizeof(Arguments); }
 }  // namespace emulator
 
-#define EXPORT_KERNEL(index, ...)                                                                    \
-  extern "C" void kernel_##index(const emulator::Word* words) {                                      \
-    emulator::Call::with(&__VA_ARGS__, words, &__VA_ARGS__);                                       \
-  }                                                                                                  \
-  extern "C" int words_##index() { return emulator::words_of(&__VA_ARGS__); }
+#define EXPORT_KERNEL(index, ...)                                                                      \
+  extern "C" void kernel_##index(const emulator::Word* words) { emulator::call(&__VA_ARGS__, words); } \
+  extern "C" int bytes_##index() { return emulator::bytes_of(&__VA_ARGS__); }
 
 // The twins of what base.cuh and sync.cuh write in PTX.
 template <class T> T* dynamic_shared() { return reinterpret_cast<T*>(emulator::dynamic_memory); }
@@ -90,8 +81,8 @@ inline int cluster_rank() { return emulator::position().cluster_rank; }
 inline int cluster_size() { return emulator::position().cluster_size; }
 inline void cluster_sync() { emulator::cluster_barrier(); }
 template <class T> T* cluster_map(T* shared, int rank) { return static_cast<T*>(emulator::in_block(shared, rank)); }
-inline void await_previous_kernel() {}
-inline void release_next_kernel() {}
+inline void pdl_wait() {}
+inline void pdl_launch_dependents() {}
 
 inline void __syncthreads() { emulator::block_barrier(0); }
 inline int __syncthreads_count(int vote) { return emulator::block_barrier(vote); }

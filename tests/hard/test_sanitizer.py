@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from keysift.arrays import on_numpy
+from keysift.backends import numpy as on_numpy
 from tests import processes
 from tests.hard import tour
 
@@ -16,7 +16,7 @@ from tests.hard import tour
 def test_the_tour_reaches_every_kernel(gpu_backend, monkeypatch, family):
     if not gpu_backend.emulated:
         pytest.skip("on a GPU, the tour itself checks this")
-    tour.visit([family], gpu_backend, on_numpy.PLACE.gpu, monkeypatch.setattr)
+    tour.visit([family], gpu_backend, on_numpy.BACKEND.gpu, monkeypatch.setattr)
 
 
 @pytest.mark.sanitizer

@@ -3,16 +3,16 @@
 It is there for `compute-sanitizer` to watch. The other tests check the results.
 """
 
-import re
 import sys
 
 import numpy as np
 
 import keysift as ks
-from keysift import arrays
-from keysift.cuda import nvrtc
-from keysift.distributed.operations import PARTITION
+from keysift import backends
+from keysift.cuda.plan import Launch, Plan
+from keysift.distributed.ops import PARTITION
 from tests.backends import TorchBackend, random_values
+from tests.device_code import kernels_in
 
 
 def hashing(array, rng):
@@ -89,7 +89,7 @@ def sampling(array, rng):
 def distributed(array, rng):
     keys = array(rng.integers(0, 15, (5000, 3)), "i2")
     for mask in None, array(rng.random(5000) < 0.9):
-        arrays.place_of(keys, "keys").run(PARTITION, (keys, mask), 300, [1])
+        backends.backend_of(keys, "keys").run(PARTITION, (keys, mask), 300, [1])
 
 
 FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling, distributed)}
@@ -97,23 +97,22 @@ FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, s
 
 def visit(families, backend, gpu, patch=setattr):
     """Runs some families' tours, and fails if one of their kernels is never launched."""
-    launched, load = set(), gpu.load
+    names, launched, load, launch = {}, set(), gpu.load, Plan.launch
 
-    class Watched:
-        def __init__(self, kernel, name):
-            self.kernel, self.name, self.resident_blocks = kernel, name.split("<")[0], kernel.resident_blocks
+    def noting_load(path, *kernels):
+        loaded = load(path, *kernels)
+        names.update((kernel, name.split("<")[0]) for kernel, name in zip(loaded, kernels, strict=True))
+        return loaded
 
-        def configure(self, grid, *arguments, **keywords):
-            launch = self.kernel.configure(grid, *arguments, **keywords)
-            return lambda *words: (launch(*words), np.prod(grid) and launched.add(self.name))
+    def noting_launch(plan, *arguments, **keywords):
+        launch(plan, *arguments, **keywords)
+        launched.update(names.get(step.kernel) for step in plan.steps if isinstance(step, Launch))
 
-    patch(gpu, "load", lambda path, *names: tuple(map(Watched, load(path, *names), names)))
+    patch(gpu, "load", noting_load)
+    patch(Plan, "launch", noting_launch)
     for family in families:
         FAMILIES[family](backend.array, np.random.default_rng(0))
-        folders = [family, "sorting"] if family == "selection" else [family]
-        text = "".join(path.read_text() for folder in folders for path in (nvrtc.PACKAGE / folder).glob("*.cuh"))
-        text = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", text)
-        missed = set(re.findall(r"__global__\s+void\s+(\w+)", text)) - launched
+        missed = kernels_in(family, *["cuda"] * (family == "selection")) - launched
         assert not missed, f"the tour of {family} never launches {sorted(missed)}"
 
 

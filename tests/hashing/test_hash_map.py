@@ -17,6 +17,7 @@ def as_dict(backend, m):
     return dict(zip(keys, values, strict=True))
 
 
+@pytest.mark.smoke
 def test_an_erased_key_hides_no_other(backend):
     m = filled(backend, range(48), range(48), capacity=48, grow=False)
     m.erase(list(range(0, 48, 2)))
@@ -68,7 +69,7 @@ def test_won_marks_the_edge_that_relaxed_a_node(backend):
     backend.assert_same(won, [[False, False, True], [False, True, False]])
 
 
-@pytest.mark.parametrize("dtype", [np.dtype("f2"), bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [pytest.param(np.dtype("f2"), marks=pytest.mark.smoke), bfloat16], ids=str)
 def test_short_floats_add_up_in_float32(backend, dtype):
     m = ks.HashMap()
     m.insert(backend.array([0] * 4096), backend.array([1] * 4096, dtype), reduce="sum")

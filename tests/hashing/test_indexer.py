@@ -10,6 +10,7 @@ def indexer_of(backend, keys, **options):
     return ix
 
 
+@pytest.mark.smoke
 def test_ids_follow_first_appearance_through_growth(backend):
     ix = ks.Indexer(2)
     backend.assert_same(ix.insert(backend.array([70, 10, 70, 40, 10, 90])), np.array([0, 1, 0, 2, 1, 3]))

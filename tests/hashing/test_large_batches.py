@@ -111,7 +111,7 @@ def test_ordered_sums_add_in_batch_order(backend, rng, monkeypatch, dtype):
     keys, values = rng.zipf(1.3, 6000) % 500, np.exp(rng.normal(0, 8, 6000)).astype(dtype)
     m, expected = ks.HashMap(), np.zeros(500, dtype)
     m.insert(backend.array(keys[:1]), backend.array(expected[:1]))
-    monkeypatch.setattr(type(m._place), "is_deterministic", lambda place: True)
+    monkeypatch.setattr(type(m._backend), "is_deterministic", lambda place: True)
     m.insert(backend.array(keys), backend.array(values), reduce="sum")
     for key, value in zip(keys, values, strict=True):
         expected[key] += value

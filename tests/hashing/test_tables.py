@@ -6,7 +6,8 @@ import pytest
 import keysift as ks
 from keysift.core.dtypes import BFLOAT16, FLOAT32, INT32, INT64
 from keysift.core.operation import Spec
-from keysift.hashing import operations
+from keysift.cuda.plan import Plan
+from keysift.hashing import ops
 from keysift.hashing.geometry import HEADER_BYTES, Schema, for_reading, for_writing
 from tests.conftest import IdleKernel, OfflineGpu
 
@@ -62,6 +63,7 @@ def test_extreme_tags_and_a_cluster_that_wraps(backend, known_seed, layout, capa
     backend.assert_same(m.get(backend.array(keys[kept])), values[kept])
 
 
+@pytest.mark.smoke
 def test_tags_with_spare_buckets_in_a_long_batch(gpu_backend, known_seed, rng):
     keys = rng.integers(0, 2**63, 40_000 if gpu_backend.emulated else 3_000_000).astype("u8")
     keys[:32] = [key_with_tag(top << 60) for top in range(16)] * 2
@@ -85,7 +87,7 @@ def test_marks_start_over_when_the_clock_wraps(gpu_backend, layout):
     m = ks.HashMap()
     m.insert(gpu_backend.array([0]), gpu_backend.array(values_for(layout, [0])))
     state = m._table.state
-    state[0] = m._place.put_rows(state[0], gpu_backend.array([6]), gpu_backend.array([-12], "i4"), False)
+    state[0] = m._backend.put_rows(state[0], gpu_backend.array([6]), gpu_backend.array([-12], "i4"), False)
     for step in range(5):
         m.insert([1, 2, 1, 2], gpu_backend.array(values_for(layout, [9, 9, step, -step])))
         m.erase([0])
@@ -147,18 +149,17 @@ def plan_everything(gpu, n):
         geometry, keys = for_writing(schema, n, fixed=True), Spec((n, *schema.key_shape), schema.key)
         frozen = for_reading(schema, n)
         for reduce in reductions:
-            yield operations.INSERT.plan(gpu, (geometry, reduce, False, False), state, keys, None, None)
-        yield operations.LOOKUP.plan(gpu, (frozen, True, True), state, keys, None, None)
-        yield operations.ERASE.plan(gpu, (geometry,), state, keys, None)
-    yield operations.INSERT.plan(
-        gpu, (for_writing(packed, n * 3 // 2, True), "last", False, False), state, Spec((n,), INT64), None, None
-    )
-    yield operations.REBUILD.plan(gpu, (geometry, frozen), state)
-    yield operations.FORESEE.plan(gpu, (geometry, INT64), state, keys, None)
-    yield operations.CLEAR.plan(gpu, (geometry,), state)
-    yield operations.LIST.plan(gpu, (for_writing(packed, n, fixed=True), n), state)
+            yield Plan(gpu, ops.INSERT, ops.InsertOptions(geometry, reduce, False, False), state, keys, None, None)
+        yield Plan(gpu, ops.LOOKUP, ops.LookupOptions(frozen, True, True), state, keys, None, None)
+        yield Plan(gpu, ops.ERASE, geometry, state, keys, None)
+    roomy = ops.InsertOptions(for_writing(packed, n * 3 // 2, True), "last", False, False)
+    yield Plan(gpu, ops.INSERT, roomy, state, Spec((n,), INT64), None, None)
+    yield Plan(gpu, ops.REHASH, ops.RehashOptions(geometry, frozen), state)
+    yield Plan(gpu, ops.ESTIMATE_SIZE, ops.EstimateOptions(geometry, INT64), state, keys, None)
+    yield Plan(gpu, ops.CLEAR, geometry, state)
+    yield Plan(gpu, ops.LIST_KEYS, ops.ListOptions(for_writing(packed, n, fixed=True), n), state)
     indexer = for_writing(Schema(FLOAT32, (3,), INT32, None), n, fixed=True)
-    yield operations.NUMBER.plan(gpu, (indexer, True), state, keys, None)
+    yield Plan(gpu, ops.ASSIGN_IDS, ops.AssignIdsOptions(indexer, True), state, keys, None)
 
 
 def test_kernels_compile(offline_gpu):

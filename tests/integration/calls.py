@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import keysift as ks
-from keysift.arrays import trees
+from keysift.backends import trees
 from tests.backends import assert_same_bits
 
 

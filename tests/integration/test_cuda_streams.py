@@ -14,9 +14,10 @@ import keysift as ks
 from keysift.core.dtypes import FLOAT32, INT64
 from keysift.core.operation import Spec
 from keysift.cuda.gpu import Gpu, Kernel
-from keysift.queueing.cuda import plan_push
+from keysift.cuda.plan import Plan
 from keysift.queueing.geometry import Form
-from keysift.sampling.cuda import plan_sample
+from keysift.queueing.ops import PUSH
+from keysift.sampling.ops import PARAMETERS, SAMPLE, TOKENS, Options
 from tests.integration.calls import CONTAINERS, FUNCTIONS, assert_same_trees, batch, floats, new_container
 from tests.integration.test_cuda_graphs import cuda  # noqa: F401 (a fixture)
 
@@ -28,30 +29,26 @@ from keysift.cuda import streams  # noqa: E402
 # ruff: noqa: F811
 
 
-class NotingGpu(Gpu, Kernel):
-    """A GPU that is its own only kernel, and notes the shape of each launch."""
+class IdleGpu(Gpu, Kernel):
+    """A GPU that is its own only kernel."""
 
-    arch, multiprocessors, max_shared, l2_bytes, fill, copy = 90, 132, 227 << 10, 50 << 20, None, None
+    arch, multiprocessors, max_shared, l2_bytes, function = 90, 132, 227 << 10, 50 << 20, None
 
     def load(self, path, name):
         return (self,)
-
-    def configure(self, grid, block, cluster=1, **options):
-        self.shape = grid, cluster
 
     def resident_blocks(self, block, shared=0, cluster=1):
         return 2 * self.multiprocessors
 
 
-@pytest.mark.parametrize(("limit", "blocks", "cluster"), [(None, 132, 8), (16, 16, 1)])
+@pytest.mark.parametrize(("limit", "blocks", "cluster"), [(132, 132, 8), (16, 16, 1)])
 def test_plans_fit_their_partition(limit, blocks, cluster):
-    gpu = NotingGpu()
-    pushing, sampling = streams.Partition(gpu, limit), streams.Partition(gpu, limit)
-    plan_push(pushing, Form(100, True, False, FLOAT32, ()), None, None, Spec((9,), FLOAT32))
-    assert gpu.shape == (blocks, 1) and pushing.needs_all
-    assert pushing.load("", "")[0].resident_blocks(256) == 2 * blocks
-    plan_sample(sampling, ("probs", 0, INT64), Spec((1, 2**18), FLOAT32))
-    assert gpu.shape[1] == cluster and sampling.needs_all == (cluster > 1)
+    gpu, array = streams.Partition(IdleGpu(), limit), Spec((1, 2**18), FLOAT32)
+    (push,) = Plan(gpu, PUSH, Form(100, True, False, FLOAT32, ()), array, array, array, None).steps
+    assert push.grid == (blocks, 1) and push.cooperative
+    assert push.kernel.resident_blocks(256) == 2 * blocks
+    (sample,) = Plan(gpu, SAMPLE, Options("probs", TOKENS, INT64), array, *[None] * len(PARAMETERS)).steps
+    assert sample.cluster == cluster
 
 
 def test_streams_are_asked_for_their_context_and_capture(monkeypatch):
@@ -69,9 +66,8 @@ def test_streams_are_asked_for_their_context_and_capture(monkeypatch):
         return any(unwanted)
 
     functions = {"cuStreamGetCtx": cuStreamGetCtx, "cuStreamGetCaptureInfo": cuStreamGetCaptureInfo}
-    gpu = types.SimpleNamespace(
-        context=primary, address_of=lambda name: ctypes.cast(functions[name], ctypes.c_void_p).value
-    )
+    gpu = types.SimpleNamespace(context=primary)
+    monkeypatch.setattr(streams, "address_of", lambda name: ctypes.cast(functions[name], ctypes.c_void_p).value)
     resource = streams.cu.CUdevResource()
     resource.sm.smCount = 16
     monkeypatch.setattr(streams.cu, "cuStreamGetGreenCtx", lambda stream: (0, streams.cu.CUgreenCtx(77)))

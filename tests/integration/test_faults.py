@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift import arrays
+from keysift import backends
 from tests.integration.calls import CONTAINERS, assert_same_trees, batch, new_container
 
 
@@ -92,7 +92,7 @@ def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, name, fault):
     if backend.library == "jax":
         pytest.skip("JAX allocates inside XLA")
     small, large = ([backend.array(array) for array in batch(rng, n)] for n in (30, 2000))
-    place, step = arrays.place_of(small[0], "keys"), CONTAINERS[name][0]
+    place, step = backends.backend_of(small[0], "keys"), CONTAINERS[name][0]
     cause = out_of_memory if fault == "memory" else lambda: os.kill(os.getpid(), signal.SIGINT)
     for turn in range(1, 30):
         ours, twin = (new_container(name, backend, 10, grow=True) for _ in range(2))

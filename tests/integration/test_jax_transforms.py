@@ -123,7 +123,7 @@ def test_export_is_refused_unless_forced(jax_backend):
 
 
 def test_a_program_from_another_process_says_so(jax_backend, monkeypatch):
-    from keysift.arrays import xla
+    from keysift.backends.jax import xla
 
     program = jax.jit(best).lower(scores := jnp.arange(37.0)).compile()
     monkeypatch.setattr(xla, "_calls", {})
@@ -201,7 +201,7 @@ def test_repr_works_on_shapes_and_inside_a_trace(jax_backend, name):
 
 
 def test_windows_takes_its_float_mode_from_the_c_runtime(monkeypatch):
-    from keysift.arrays import xla
+    from keysift.backends.jax import xla
 
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
@@ -210,7 +210,7 @@ def test_windows_takes_its_float_mode_from_the_c_runtime(monkeypatch):
 
 
 def test_an_xla_that_has_dropped_our_interface_is_refused(monkeypatch):
-    from keysift.arrays import xla, xla_abi
+    from keysift.backends.jax import xla, xla_abi
 
     jax.devices("cpu")
     monkeypatch.setattr(xla_abi, "VERSION", (-1, 4))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift.arrays import trees
+from keysift.backends import trees
 from tests import processes
 from tests.integration.calls import CONTAINERS, batch, new_container
 

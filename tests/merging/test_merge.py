@@ -5,7 +5,8 @@ import keysift as ks
 from keysift.core import dtypes
 from keysift.core.operation import Spec
 from keysift.cpu import pool
-from keysift.merging import cuda
+from keysift.cuda.plan import Plan
+from keysift.merging import ops
 from tests.backends import NUMBERS, assert_same_bits, bfloat16, random_values
 from tests.merging.oracle import gathered, merged_index, sorted_pair
 
@@ -62,6 +63,7 @@ def test_the_thread_count_changes_nothing(rng, monkeypatch, threads):
 
 
 @pytest.mark.parametrize("lead", [(), (3,)], ids=str)
+@pytest.mark.smoke
 def test_keys_alone_and_a_narrow_index(backend, rng, lead):
     a, b = sorted_pair(rng, lead, 9001, 9000, "f4", 1000)
     index, inputs = merged_index(a, b), (backend.array(a), backend.array(b))
@@ -147,6 +149,7 @@ def test_bad_arguments(backend, a, b, options, error, message):
         ks.merge(backend.array(a), backend.array(b), **options)
 
 
+@pytest.mark.smoke
 def test_unsorted_input_is_named(backend):
     def merge(a, b, **options):
         return ks.merge(backend.array(a, "f4"), backend.array(b, "f4"), **options)
@@ -185,8 +188,10 @@ def test_unchecked_disorder_stays_in_bounds(backend, rng, lead, n, m):
 def test_kernels_compile_and_the_workspace_is_small(offline_gpu):
     for shape, dtype in ((2**24,), dtypes.FLOAT16), ((2**20, 16), dtypes.INT8), ((2**24,), dtypes.FLOAT64):
         keys = Spec(shape, dtype)
-        plans = [cuda.plan_merge(offline_gpu, (False, index), keys, keys) for index in (None, dtypes.INT64)]
-        plans.append(cuda.plan_merge_by_key(offline_gpu, (True, ("",)), keys, keys, keys, keys))
+        plans = [
+            Plan(offline_gpu, ops.MERGE, ops.MergeOptions(False, index), keys, keys) for index in (None, dtypes.INT64)
+        ]
+        plans.append(Plan(offline_gpu, ops.MERGE_BY_KEY, ops.ByKeyOptions(True, ("",)), keys, keys, keys, keys))
         assert all(plan.workspace < 0.01 * 2 * keys.nbytes for plan in plans)
-    cuda.plan_find_disorder(offline_gpu, False, keys)
+    Plan(offline_gpu, ops.FIND_DISORDER, False, keys)
     offline_gpu.assert_compiled_all("merging")

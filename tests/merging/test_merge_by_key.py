@@ -48,6 +48,7 @@ def test_wide_entries(backend, rng, n, inner):
     check_leaves(backend, rng, *sorted_pair(rng, (), n, n + 1, "f4"), [("u2", (inner,)), ("u1", ())])
 
 
+@pytest.mark.smoke
 def test_leaves_at_any_alignment(backend, rng):
     a, b = sorted_pair(rng, (), 100, 100, "f4")
     values = random_values(rng, 1616, "u1")

@@ -70,6 +70,7 @@ def test_narrow_beam(backend, rng, capacity):
     Checked(backend, rng.integers(0, 20, 400).astype(np.float32), capacity, grow=False).run_at_random(rng, 12)
 
 
+@pytest.mark.smoke
 def test_batch_far_longer_than_the_beam(backend, rng):
     checked = Checked(backend, rng.integers(0, 5000, 40_000).astype(np.float32), 100, grow=False)
     checked.push(40_000, rng.random(40_000) < 0.9)

@@ -9,7 +9,8 @@ import pytest
 import keysift as ks
 from keysift.core import dtypes
 from keysift.core.operation import Spec
-from keysift.queueing import store
+from keysift.cuda.plan import Plan
+from keysift.queueing import ops, store
 from keysift.queueing.geometry import MAX_CAPACITY, MAX_LEVELS, Form, Geometry
 from tests.backends import bfloat16, random_values
 
@@ -297,13 +298,13 @@ def test_inconsistent_contents_are_refused(settings, contents, message):
     queue.push([1, 2], [3, 4])
     saved = queue._export()
     with pytest.raises(ValueError, match=message):
-        ks.PriorityQueue._restore(saved[0] | settings, saved[1] | contents, queue._place)
+        ks.PriorityQueue._restore(saved[0] | settings, saved[1] | contents, queue._backend)
 
 
 def test_kernels_compile(offline_gpu):
     state = Spec((64,), dtypes.INT32)
     for key_dtype, leaves in (dtypes.BFLOAT16, ()), (dtypes.INT64, (((3,), dtypes.INT16),) * store.MAX_LEAVES):
         form = Form(1000, True, False, key_dtype, leaves)
-        store.PUSH.plan(offline_gpu, form, state, state, Spec((10,), key_dtype), None)
-        store.POP.plan(offline_gpu, (form, 10), state, state, None)
+        Plan(offline_gpu, ops.PUSH, form, state, state, state, None, *[state] * len(leaves))
+        Plan(offline_gpu, ops.POP, ops.PopOptions(form, 10, True), state, state, None)
     offline_gpu.assert_compiled_all("queueing")

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from keysift import arrays
+from keysift import backends
 from keysift.core import dtypes
-from keysift.core.operation import Operation, Plan, Spec, ceil_div
+from keysift.core.operation import Operation, Spec, ceil_div
 from keysift.cpu import jit, pool
 from keysift.cpu.order import order_of, ordered
 from tests.backends import NUMBERS, assert_same_bits, bfloat16, random_values, ranks
@@ -27,33 +27,27 @@ def rank_cpu(options, values, out, back):
     pool.run(rank_kernel, 3, values.bits, order_of(values.dtype), out.bits)
 
 
-def plan_elementwise(gpu, kernel_name, values):
-    (kernel,) = gpu.load(PROBES, kernel_name)
-    launch = kernel.configure(ceil_div(values.size, 128), 128)
-    return Plan(lambda stream, workspace, *addresses: launch(stream, *addresses, values.size))
+def plan_round_trip(plan, kernel, values, *outputs):
+    plan.launch(*plan.gpu.load(PROBES, kernel), (values, *outputs, values.size), ceil_div(values.size, 128), 128)
 
 
-def plan_rank(gpu, options, values):
-    return plan_elementwise(gpu, f"rank_values<{values.dtype.cuda}>", values)
+def plan_rank(plan, options, values, *outputs):
+    plan_round_trip(plan, f"rank_values<{values.dtype.cuda}>", values, *outputs)
 
 
-def plan_narrow(gpu, dtype, values):
-    return plan_elementwise(gpu, f"narrow<{dtype.cuda}>", values)
+def plan_narrow(plan, dtype, *arrays):
+    plan_round_trip(plan, f"narrow<{dtype.cuda}>", *arrays)
 
 
-def plan_sums(gpu, cluster, values):
-    cluster = cluster and gpu.arch >= 90
-    (kernel,) = gpu.load(PROBES, f"sum_blocks<{int(cluster)}>")
-    shape = {"cluster": BLOCKS, "overlap": True} if cluster else {"cooperative": True}
+def plan_sums(plan, cluster, values, before, totals):
+    cluster = cluster and plan.gpu.arch >= 90
+    (kernel,) = plan.gpu.load(PROBES, f"sum_blocks<{int(cluster)}>")
+    shape = {"cluster": BLOCKS, "pdl": True} if cluster else {"cooperative": True}
     assert kernel.resident_blocks(THREADS, 60_000, shape.get("cluster", 1)) >= BLOCKS
-    run = kernel.configure(BLOCKS, THREADS, shared=60_000, **shape)
-
-    def launch(stream, workspace, values, before, totals):
-        gpu.fill(stream, workspace, 0, 4)
-        run(stream, values, before, workspace + 256, workspace)
-        gpu.copy(stream, totals, workspace + 256, 8 * BLOCKS)
-
-    return Plan(launch, 512)
+    barrier, sums = plan.scratch(4), plan.scratch(8 * BLOCKS)
+    plan.fill(barrier, 0, 4)
+    plan.launch(kernel, (values, before, sums, barrier), BLOCKS, THREADS, shared=60_000, **shape)
+    plan.copy(totals, sums, 8 * BLOCKS)
 
 
 def operation(name, results):
@@ -67,7 +61,7 @@ SUMS = operation("sums", lambda _, values: [values, Spec((BLOCKS,), values.dtype
 
 def run(backend, operation, values, options=()):
     values = backend.array(values)
-    return [backend.numpy(output) for output in arrays.place_of(values, "values").run(operation, [values], options)]
+    return [backend.numpy(output) for output in backends.backend_of(values, "values").run(operation, [values], options)]
 
 
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
@@ -101,7 +95,7 @@ def test_launches_replay_in_a_graph_and_run_on_new_threads(torch_backend, rng, c
     if not torch_backend.on_gpu:
         pytest.skip("needs a GPU")
     torch, values = torch_backend.torch, torch_backend.array(rng.integers(0, 99, BLOCKS * THREADS))
-    place, graph = arrays.place_of(values, "values"), torch.cuda.CUDAGraph()
+    place, graph = backends.backend_of(values, "values"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         before, _ = place.run(SUMS, [values], cluster)
     values += 1

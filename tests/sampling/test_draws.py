@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import keysift as ks
 from keysift.cpu import pool
-from keysift.sampling import cuda
+from keysift.sampling.cuda import planner
 from tests.backends import bfloat16
 from tests.sampling.oracle import assert_filters_agree, distribution, on_backend, varied_batch
 
@@ -78,11 +78,11 @@ def test_the_gpu_gives_the_bits_of_the_cpu(gpu_backend, on_cpu, logits, dtype, c
             gpu_backend.assert_same(*pair)
 
 
-@pytest.mark.parametrize("team", [1, 2, 4, 8])
-def test_any_number_of_blocks_may_share_a_row(gpu_backend, on_cpu, rng, monkeypatch, team):
-    monkeypatch.setattr(cuda, "_team_size", lambda gpu, *_: team if gpu.arch >= 90 else 1)
-    # Plans are cached by shape, so each size of team gets its own.
-    rows, filters = varied_batch(rng, 12 if gpu_backend.emulated else 120, 20_001 + team, True, np.float32)
+@pytest.mark.parametrize("cluster", [1, pytest.param(2, marks=pytest.mark.smoke), 4, 8])
+def test_any_number_of_blocks_may_share_a_row(gpu_backend, on_cpu, rng, monkeypatch, cluster):
+    monkeypatch.setattr(planner, "_cluster_size", lambda gpu, *_: cluster if gpu.arch >= 90 else 1)
+    # Plans are cached by shape, so each size of cluster gets its own.
+    rows, filters = varied_batch(rng, 12 if gpu_backend.emulated else 120, 20_001 + cluster, True, np.float32)
     arguments = on_backend(gpu_backend, filters)
     results = ks.sample_logits(gpu_backend.array(rows), seed=1, logprobs="filtered", **arguments)
     for pair in zip(results, on_cpu(ks.sample_logits, rows, seed=1, logprobs="filtered", **filters), strict=True):

@@ -5,8 +5,10 @@ import numpy as np
 from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
 from keysift.core.operation import Spec
 from keysift.cpu import jit
-from keysift.sampling.cpu_numerics import natural_log, philox, power_of_two
-from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, SAMPLE, TOKENS
+from keysift.cpu.math import natural_log, power_of_two
+from keysift.cpu.philox import philox
+from keysift.cuda.plan import Plan
+from keysift.sampling.ops import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, SAMPLE, TOKENS, Options
 
 
 def test_kernels_compile_and_need_no_workspace(offline_gpu):
@@ -17,7 +19,8 @@ def test_kernels_compile_and_need_no_workspace(offline_gpu):
         ("logits", FILTERED_LOGPROBS, FLOAT32),
         ("logits", FILTER, FLOAT32),
     ]:
-        assert SAMPLE.plan(offline_gpu, (name, job, INT64), Spec((4, 128_256), dtype), *[None] * 6).workspace == 0
+        plan = Plan(offline_gpu, SAMPLE, Options(name, job, INT64), Spec((4, 128_256), dtype), *[None] * 6)
+        assert plan.workspace == 0
     offline_gpu.assert_compiled_all("sampling")
 
 

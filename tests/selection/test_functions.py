@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift.selection import cuda
+from keysift.selection import tuning
 from tests.backends import INTEGERS, NUMBERS, assert_same_bits
 from tests.selection import oracle
 
@@ -99,7 +99,7 @@ def test_row_longer_than_2_to_the_31(backend):
     backend.assert_same(ks.segment_topk([0, size], scores, 2).indices, [[2**31 + 5, 0]])
 
 
-@pytest.mark.parametrize("edges", [9000, cuda.FEW_EDGES + 1])
+@pytest.mark.parametrize("edges", [9000, tuning.FEW_EDGES + 1])
 def test_unchecked_rows_are_cut_to_the_scores(backend, rng, edges):
     """Overlapping rows hold many times the scores, and so need more scratch than any sound graph."""
     scores = rng.standard_normal(edges, np.float32)

@@ -6,7 +6,10 @@ import pytest
 import keysift as ks
 from keysift.core import dtypes
 from keysift.core.operation import Spec
-from keysift.selection import cuda, cuda_groups
+from keysift.cuda.plan import Plan
+from keysift.selection import tuning
+from keysift.selection.cuda import topk
+from keysift.selection.ops import GROUP_TOPK, ROW_TOPK, Options
 from tests.backends import NUMBERS, random_values
 from tests.selection import oracle
 
@@ -35,8 +38,8 @@ PATTERNS = {
 def graph(rng, few, lengths=LENGTHS):
     """A `row_ptr` and a number of scores: few enough for a GPU's single launch, or too many."""
     row_ptr = oracle.row_ptr_of(rng.permutation([*lengths, *rng.integers(0, 33, 100)]), start=3)
-    assert row_ptr[-1] <= cuda.FEW_EDGES
-    return row_ptr, row_ptr[-1] if few else cuda.FEW_EDGES + 1
+    assert row_ptr[-1] <= tuning.FEW_EDGES
+    return row_ptr, row_ptr[-1] if few else tuning.FEW_EDGES + 1
 
 
 both_sizes = pytest.mark.parametrize("few", [True, False], ids=["few", "many"])
@@ -102,12 +105,12 @@ def test_rows_for_the_whole_gpu(backend, rng, pattern):
 @pytest.mark.parametrize(
     ("shape", "k"),
     [
-        ((cuda.FEW_TASKS + 1, 3), 2),
+        ((tuning.FEW_TASKS + 1, 3), 2),
         ((7,), 9),
         ((2, 3, 40), 5),
         ((5, 4096), 128),
         ((5, 4096), 129),
-        ((5, 513), 8),
+        pytest.param((5, 513), 8, marks=pytest.mark.smoke),
         ((5, 4096), 4),
         ((5, 4097), 4),
         ((3, 8192), 64),
@@ -129,7 +132,7 @@ def test_many_long_equal_rows(gpu_backend, rng):
 @pytest.mark.parametrize("k", [4, 31, 32])
 def test_long_rows_by_single_warps(gpu_backend, rng, monkeypatch, k):
     """As in a far larger job. Plans are cached, so no other test may use these shapes."""
-    monkeypatch.setattr(cuda, "SHARES_PER_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(tuning, "SHARES_PER_MULTIPROCESSOR", 1)
     row_ptr = oracle.row_ptr_of([4097, 8190, 16_384, 16_385, 9000], start=1)
     scores = PATTERNS["normal"](rng, row_ptr[-1])
     padded = np.pad(scores, (0, 20_000 if gpu_backend.emulated else 4_000_000))
@@ -137,7 +140,7 @@ def test_long_rows_by_single_warps(gpu_backend, rng, monkeypatch, k):
     oracle.assert_topk(gpu_backend, result, oracle.expected_topk(oracle.segments(row_ptr), scores, k))
 
 
-def test_long_runs(backend, rng):
+def test_long_chunks(backend, rng):
     scores = rng.standard_normal(70_000 if backend.emulated else 2_200_000, np.float32)
     for size in (scores.size, scores.size // 4):
         oracle.check_dense(backend, scores[:size], 1)
@@ -162,9 +165,10 @@ def test_group_masks_and_heads(backend, rng, shape, dtype, id_dtype):
     backend.assert_same(ks.group_topk_mask(*arguments, backend.array(k), 50), oracle.expected_mask(members, scores, k))
 
 
+@pytest.mark.smoke
 def test_wide_positions(gpu_backend, rng, monkeypatch):
     """The kernels for 2^31 scores and more, on few. Plans are cached, so no other test may use these shapes."""
-    monkeypatch.setattr(cuda, "WIDE", 0)
+    monkeypatch.setattr(topk, "WIDE", 0)
     groups = rng.permutation(np.repeat(np.arange(301), [70_000, 5000, 900, *rng.integers(0, 40, 298)]))
     scores, members = PATTERNS["ties"](rng, groups.size), oracle.members_of(groups, 301)
     for k in (4, 4500):
@@ -192,6 +196,6 @@ def test_power_law_graph(backend, rng, on_cpu):
 
 def test_kernels_compile(offline_gpu):
     index, scores = dtypes.INT64, Spec((10**6,), dtypes.FLOAT32)
-    cuda.plan_rows(offline_gpu, (4, True, index, 0), None, Spec((10, 100), dtypes.BFLOAT16), None)
-    cuda_groups.plan_groups(offline_gpu, (10**4, True, index, 200), Spec(scores.shape, index), scores, None)
+    Plan(offline_gpu, ROW_TOPK, Options(4, True, index), None, Spec((10, 100), dtypes.BFLOAT16), None)
+    Plan(offline_gpu, GROUP_TOPK, Options(10**4, True, index, 200), Spec(scores.shape, index), scores, None)
     offline_gpu.assert_compiled_all("selection")

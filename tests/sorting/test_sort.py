@@ -1,27 +1,27 @@
-"""The shared GPU sort, against NumPy's stable one."""
+"""The shared GPU sorts, against NumPy's stable one."""
 
 import numpy as np
 import pytest
 
-from keysift import arrays
-from keysift.core.operation import Operation, Plan
-from keysift.cuda.sort import plan_sort
+from keysift import backends
+from keysift.core.dtypes import UNSIGNED
+from keysift.core.operation import Operation, Spec
+from keysift.cuda.plan import Plan
+from keysift.cuda.radix_sort import plan_radix_sort
+from keysift.cuda.sort import SortColumns, plan_sort
 from tests.backends import assert_same_bits, random_values
 
 WIDTHS = [(4, 4), (4, 8), (8, 4), (8, 8)]
 
 
-def plan_probe(gpu, in_place, keys, payloads, lengths):
+def plan_probe(plan, in_place, keys, payloads, lengths, sorted_keys, sorted_payloads):
     """Starts the outputs as copies of the inputs, so that what the sort leaves alone is known."""
-    sort = plan_sort(gpu, *keys.shape, keys.dtype.size, payloads.dtype.size)
-
-    def launch(stream, workspace, keys_in, payloads_in, lengths, keys_out, payloads_out):
-        gpu.copy(stream, keys_out, keys_in, keys.nbytes)
-        gpu.copy(stream, payloads_out, payloads_in, payloads.nbytes)
-        source = (keys_out, payloads_out) if in_place else (keys_in, 0)
-        sort.launch(stream, workspace, *source, keys_out, payloads_out, lengths)
-
-    return Plan(launch, sort.workspace)
+    plan.copy(sorted_keys, keys, keys.nbytes)
+    plan.copy(sorted_payloads, payloads, payloads.nbytes)
+    target, (rows, length) = SortColumns(sorted_keys, sorted_payloads), keys.shape
+    source = target if in_place else SortColumns(keys, None)
+    widths = {"key_bytes": keys.dtype.size, "payload_bytes": payloads.dtype.size}
+    plan_sort(plan, source, target, rows=rows, length=length, live_lengths=lengths, **widths)
 
 
 SORT = Operation("sort", lambda _, keys, payloads, lengths: [keys, payloads], cpu="", cuda=f"{__name__}:plan_probe")
@@ -29,7 +29,7 @@ SORT = Operation("sort", lambda _, keys, payloads, lengths: [keys, payloads], cp
 
 def check_sort(backend, keys, payloads, lengths=None, in_place=True):
     inputs = [None if array is None else backend.array(array) for array in (keys, payloads, lengths)]
-    results = arrays.place_of(inputs[0], "keys").run(SORT, inputs, in_place)
+    results = backends.backend_of(inputs[0], "keys").run(SORT, inputs, in_place)
     keys, payloads = keys.copy(), payloads.copy()
     for row in range(len(keys)):
         order = np.argsort(keys[row, : None if lengths is None else max(0, lengths[row])], kind="stable")
@@ -62,7 +62,28 @@ def test_more_tiles_or_rows_than_blocks(gpu_backend, rng, shape):
     check_sort(gpu_backend, keys, np.zeros(shape, np.uint32), in_place=False)
 
 
+def plan_radix_probe(plan, limit, keys, payloads, *outputs):
+    results = plan_radix_sort(plan, keys, payloads, limit=limit, position_bytes=4)
+    for output, result in zip(outputs, results, strict=True):
+        plan.copy(output, result, output.nbytes)
+
+
+RADIX_SORT = Operation("radix_sort", lambda _, keys, __: [keys] * 3, cpu="", cuda=f"{__name__}:plan_radix_probe")
+
+
+@pytest.mark.parametrize("limit", [0, 255, 256, 70_000])
+def test_radix_sort_is_stable_and_clamps_keys(gpu_backend, rng, limit):
+    keys, payloads = rng.integers(0, limit + 9, 9000, np.uint32), random_values(rng, 9000, "u4")
+    inputs = [gpu_backend.array(keys), gpu_backend.array(payloads)]
+    results = backends.backend_of(inputs[0], "keys").run(RADIX_SORT, inputs, limit)
+    keys = np.minimum(keys, limit)
+    order = np.argsort(keys, kind="stable").astype(np.uint32)
+    for result, expected in zip(results, (keys[order], order, payloads[order]), strict=True):
+        assert_same_bits(gpu_backend.numpy(result), expected)
+
+
 def test_kernels_compile(offline_gpu):
     for widths in (4, 4), (8, 4):
-        plan_sort(offline_gpu, 1, 10_000, *widths)
-    offline_gpu.assert_compiled_all("sorting")
+        Plan(offline_gpu, SORT, True, *[Spec((1, 10_000), UNSIGNED[width]) for width in widths], None)
+    Plan(offline_gpu, RADIX_SORT, 200, *[Spec((10_000,), UNSIGNED[4])] * 2)
+    offline_gpu.assert_compiled_all("cuda")

@@ -6,16 +6,13 @@ import importlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from keysift.core.dtypes import DType
 from keysift.core.interrupts import atomic
-
-if TYPE_CHECKING:
-    from keysift.cuda.gpu import Gpu
 
 
 class Spec(NamedTuple):
@@ -69,15 +66,6 @@ class Buffer:
         return np.asarray(self)
 
 
-class Plan(NamedTuple):
-    """How one operation runs on one GPU for one set of shapes."""
-
-    launch: Callable[..., None]
-    """`launch(stream, workspace, *inputs, *outputs, *scalars)`; arrays are addresses, 0 where absent."""
-    workspace: int = 0
-    """Bytes of scratch memory. It arrives uninitialised and aligned to 256 bytes."""
-
-
 class Layout:
     """Carves a workspace into aligned parts."""
 
@@ -101,16 +89,19 @@ class Operation:
     - `results(options, *input_specs)` gives the outputs' specs. It may raise for bad shapes and dtypes, and
       runs once per set of shapes. Under a compiler, lengths may be symbolic.
     - `cpu(options, *input_buffers, *output_buffers, *scalars)` does the work on the host.
-    - `cuda(gpu, options, *input_specs)` gives the `Plan` that does it on a GPU.
+    - `cuda(plan, options, *input_arrays, *output_arrays, *scalars)` lists the launches that do it on a GPU.
 
-    `cpu` and `cuda` are given as `"module:function"` and imported at first use.
+    `cpu` and `cuda` are given as `"module:function"` and imported at first use. `scalars` is their number.
     """
 
     named: ClassVar[dict[str, Operation]] = {}
 
-    def __init__(self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str) -> None:
+    def __init__(
+        self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str, scalars: int = 0
+    ) -> None:
         self.name = name
         self.results = results
+        self.scalars = scalars
         self._cpu = cpu
         self._cuda = cuda
         if self.named.setdefault(name, self)._cpu != cpu:
@@ -121,16 +112,16 @@ class Operation:
 
     @property
     def cpu(self) -> Callable[..., None]:
-        launcher: Callable[..., None] = _resolve(self._cpu)
-        return launcher
+        return _resolve(self._cpu)
 
-    def plan(self, gpu: Gpu, options: Any, *inputs: Spec | None) -> Plan:
-        plan: Plan = _resolve(self._cuda)(gpu, options, *inputs)
-        return plan
+    @property
+    def cuda(self) -> Callable[..., None]:
+        return _resolve(self._cuda)
 
 
 @cache
 @atomic  # Neither Ctrl-C nor a fork may leave Numba half imported.
-def _resolve(path: str) -> Any:
-    module, function = path.split(":")
-    return getattr(importlib.import_module(module), function)
+def _resolve(path: str) -> Callable[..., None]:
+    module, name = path.split(":")
+    function: Callable[..., None] = getattr(importlib.import_module(module), name)
+    return function

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -21,12 +22,30 @@ from numba.core import caching, ccallback, compiler, serialize
 from keysift.core import cache
 from keysift.cpu import parallel_for
 
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^from keysift\.(?!backends )([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def dependencies(file: Path) -> dict[Path, str]:
+    """Returns the text of a file and of the keysift modules that it imports, directly or not.
+
+    The names that the package `backends` exports are for public calls, so its imports are not followed.
+    """
+    found: dict[Path, str] = {}
+    pending = [file]
+    while pending:
+        if (path := pending.pop()) not in found and path.is_file():
+            found[path] = path.read_text(encoding="utf-8")
+            for module, names in _IMPORT.findall(found[path]):
+                base = _PACKAGE.joinpath(*module.split("."))
+                pending += [base.with_suffix(".py"), *(base / f"{name}.py" for name in re.findall(r"\w+", names))]
+    return found
+
 
 @functools.cache
-def _fingerprint(folder: Path) -> str:
-    """A kernel may use the code of its own folder and of this one."""
-    files = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
-    texts = [file.read_bytes() for file in files if not file.name.startswith("cuda")]
+def _fingerprint(file: Path) -> str:
+    """A kernel inlines helpers and constants, so its cache entry depends on all that its module imports."""
+    texts = sorted(dependencies(file).values())
     return cache.digest(texts, sys.version, np.__version__, numba.__version__, llvmlite.__version__)
 
 
@@ -38,7 +57,7 @@ class _DiskCache(caching.NullCache):
         code = self._function.__code__
         identity = self._function.__module__, self._function.__qualname__, code.co_firstlineno
         machine = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
-        return cache.digest(_fingerprint(Path(code.co_filename).parent), identity, str(signature), machine) + ".cpu"
+        return cache.digest(_fingerprint(Path(code.co_filename)), identity, str(signature), machine) + ".cpu"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import struct
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from keysift.cuda import nvrtc
-from keysift.cuda.gpu import Gpu, Kernel, Launch, is_empty
+from keysift.cuda.gpu import Gpu, Kernel
 
 try:
     from cuda.bindings import driver as cu
@@ -24,41 +22,35 @@ except ImportError as error:
 OLDEST_ARCH = 75
 _OLDEST_DRIVER = 12040
 
+call_from_c: Callable[[Any], int] = functools.partial.__call__
+"""Calls a `partial`. A `map` of this passes no bytecode, where a signal handler could run."""
+
 
 def _checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status:
         kind = MemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
-        raise kind(f"the CUDA driver reported {status.name}")
-    return values[0] if values else None
+        raise kind(f"the CUDA driver reported {cu.CUresult(status).name}")
+    return values[-1] if values else None
 
 
-class _Arguments(threading.local):
-    """A kernel's packed arguments and the driver's table of pointers to them, one of each per thread."""
-
-    def __init__(self, offsets: list[int], words: int) -> None:
-        packed = (ctypes.c_int64 * words)()
-        self._table = (ctypes.c_void_p * len(offsets))(*[ctypes.addressof(packed) + offset for offset in offsets])
-        self.both = packed, ctypes.addressof(self._table)
+@functools.cache
+def address_of(function: str) -> int:
+    """Returns the address of one of the driver's C functions."""
+    status, address, _ = cu.cuGetProcAddress(function.encode(), _OLDEST_DRIVER, 0)
+    return int(_checked((status, address)))
 
 
-def _parameters(function: Any) -> tuple[list[int], int]:
-    """The byte offset of each of a kernel's parameters, and the 64-bit words that they fill."""
-    offsets: list[int] = []
-    end = 0
-    while not (found := cu.cuFuncGetParamInfo(function, len(offsets)))[0]:
-        offsets.append(found[1])
-        end = found[1] + found[2]
-    return offsets, end // 8
+@functools.cache
+def c_function(name: str) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address_of(name))
 
 
 class DriverKernel(Kernel):
     def __init__(self, gpu: DriverGpu, function: Any) -> None:
         self._gpu = gpu
         self.function = function
-        self.offsets, words = _parameters(function)
-        self._arguments = _Arguments(self.offsets, words)
-        self._pack = struct.Struct(f"{words}q").pack_into
+        self.argument_bytes = _checked(cu.cuFuncGetParamInfo(function, 0))
         names = cu.CUfunction_attribute
         static = _checked(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = gpu.max_shared - static
@@ -66,73 +58,19 @@ class DriverKernel(Kernel):
         if gpu.arch >= 90:
             _checked(cu.cuFuncSetAttribute(function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
 
-    def config(
-        self, grid: int | tuple[int, int], block: int, stream: int, *, shared: int = 0, cluster: int = 1,
-        cooperative: bool = False, overlap: bool = False,
-    ) -> Any:  # fmt: skip
-        """The driver's description of a launch."""
-        x, y = grid if isinstance(grid, tuple) else (grid, 1)
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = x, y, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
-        config.sharedMemBytes = shared
-        config.hStream = cu.CUstream(stream)
-        if attributes := _attributes(cluster, cooperative, overlap and self._gpu.arch >= 90):
-            config.attrs = attributes
-        config.numAttrs = len(attributes)
-        return config
-
-    @staticmethod
-    def words_of(config: Any) -> list[int]:
-        """They point into `config`."""
-        return list((ctypes.c_int64 * 7).from_address(config.getPtr()))
-
-    def configure(self, grid: int | tuple[int, int], block: int, **options: Any) -> Launch:
-        if is_empty(grid):
-            return lambda stream, *arguments: None
-        function, gpu, launch_kernel = self.function, self._gpu, cu.cuLaunchKernelEx
-        local, pack = self._arguments, self._pack
-        configs: dict[int, Any] = {}
-
-        def launch(stream: int, *arguments: int) -> None:
-            config = configs.get(stream)
-            if config is None:
-                config = configs[stream] = self.config(grid, block, stream, **options)
-            packed, table = local.both
-            pack(packed, 0, *arguments)
-            result = launch_kernel(config, function, table, 0)
-            if result[0]:
-                gpu.retry(result, launch_kernel, config, function, table, 0)
-
-        return launch
-
     @functools.cache  # noqa: B019 (kernels live as long as the process)
     def resident_blocks(self, block: int, shared: int = 0, cluster: int = 1) -> int:
         with self._gpu.current():
             if cluster > 1:
-                config = self.config(cluster, block, 0, shared=shared, cluster=cluster)
+                attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+                attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+                size = attribute.value.clusterDim
+                size.x, size.y, size.z = config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+                config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+                config.sharedMemBytes, config.attrs, config.numAttrs = shared, [attribute], 1
                 return cluster * int(_checked(cu.cuOccupancyMaxActiveClusters(self.function, config)))
             each = _checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, block, shared))
             return int(each) * self._gpu.multiprocessors
-
-
-@functools.cache
-def _attributes(cluster: int, cooperative: bool, overlap: bool) -> list[Any]:
-    attributes: list[Any] = []
-
-    def add(name: str) -> Any:
-        attributes.append(cu.CUlaunchAttribute())
-        attributes[-1].id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-        return attributes[-1].value
-
-    if cluster > 1:
-        size = add("CLUSTER_DIMENSION").clusterDim
-        size.x, size.y, size.z = cluster, 1, 1
-    if cooperative:
-        add("COOPERATIVE").cooperative = 1
-    if overlap:
-        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
-    return attributes
 
 
 class DriverGpu(Gpu):
@@ -182,18 +120,12 @@ class DriverGpu(Gpu):
             cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()
 
-    def retry(self, result: tuple[Any, ...], function: Any, *arguments: Any) -> None:
-        """Raise a failed call's error, unless it only lacked the context, as a thread new to CUDA does."""
+    def retry(self, status: int, calls: Sequence[Callable[[], int]]) -> None:
+        """Raises the first call's error, unless it only lacked the context, as a thread new to CUDA does."""
         if int(_checked(cu.cuCtxGetCurrent())) != self.context:
             with self.current():
-                result = function(*arguments)
-        _checked(result)
-
-    @staticmethod
-    @functools.cache
-    def address_of(function: str) -> int:
-        """Of one of the driver's C functions."""
-        return int(_checked(cu.cuGetProcAddress(function.encode(), _OLDEST_DRIVER, 0)))
+                status = next(filter(None, map(call_from_c, calls)), 0)
+        _checked((status,))
 
     def load(self, path: str, *kernels: str) -> tuple[DriverKernel, ...]:
         key = (path, *kernels)
@@ -204,14 +136,6 @@ class DriverGpu(Gpu):
                 functions = [_checked(cu.cuModuleGetFunction(module, symbol.encode())) for symbol in binary.symbols]
                 self._loaded[key] = tuple(DriverKernel(self, function) for function in functions)
         return self._loaded[key]
-
-    def fill(self, stream: int, address: int, byte: int, nbytes: int) -> None:
-        if nbytes and (result := cu.cuMemsetD8Async(address, byte, nbytes, stream))[0]:
-            self.retry(result, cu.cuMemsetD8Async, address, byte, nbytes, stream)
-
-    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
-        if nbytes and (result := cu.cuMemcpyDtoDAsync(target, source, nbytes, stream))[0]:
-            self.retry(result, cu.cuMemcpyDtoDAsync, target, source, nbytes, stream)
 
 
 @functools.cache

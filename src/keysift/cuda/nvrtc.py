@@ -7,18 +7,15 @@ import ctypes
 import functools
 import importlib.metadata
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from keysift.core import cache
-
-PACKAGE = Path(__file__).parents[1]
+from keysift.cuda import headers
 
 # Contraction is off so that a float expression rounds as it does on the CPU; write `fmaf` to fuse.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--generate-line-info")
-_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _REMEDY = (
     'Install it with `pip install "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"`, or for CUDA 12 with '
     '`pip install "cuda-bindings==12.*" nvidia-cuda-nvrtc-cu12`.'
@@ -90,21 +87,9 @@ def architectures() -> list[int]:
     return list(_call("nvrtcGetSupportedArchs"))
 
 
-def sources(path: str) -> dict[str, str]:
-    """The text of a `.cuh` file and of all that it includes, by path from the package's root."""
-    found: dict[str, str] = {}
-    pending = [path]
-    while pending:
-        name = pending.pop()
-        if name not in found:
-            found[name] = (PACKAGE / name).read_text(encoding="utf-8")
-            pending += _INCLUDE.findall(found[name])
-    return found
-
-
 def compile_kernels(path: str, kernels: Sequence[str], target: str) -> Binary:
     """Compile kernels such as `"scan<f32, 4>"` to a cubin (target `sm_90`) or to PTX (`compute_75`)."""
-    files = sources(path)
+    files = headers.sources(path)
     name = cache.digest(path, files, tuple(kernels), target, _OPTIONS, version()) + ".cuda"
     if stored := cache.read(name):
         symbols, image = stored.split(b"\n", 1)
@@ -116,7 +101,8 @@ def compile_kernels(path: str, kernels: Sequence[str], target: str) -> Binary:
 
 def _compile(path: str, files: dict[str, str], kernels: Sequence[str], target: str) -> Binary:
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
-    program = _call("nvrtcCreateProgram", f'#include "{path}"'.encode(), b"keysift.cu", len(files), texts, names)
+    unit = headers.translation_unit(path).encode()
+    program = _call("nvrtcCreateProgram", unit, b"keysift.cu", len(files), texts, names)
 
     def fetch(part: str) -> bytes:
         content = bytes(_call(f"nvrtcGet{part}Size", program))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from typing import Any
 
 from cuda.bindings import driver as cu
 
-from keysift.cuda.driver import DriverGpu, _checked
-from keysift.cuda.gpu import Gpu, Kernel, Launch
+from keysift.cuda.driver import DriverGpu, DriverKernel, _checked, address_of
+from keysift.cuda.gpu import Gpu, Kernel
 
 _CAPTURING = 1
 
@@ -27,8 +26,8 @@ class Streams:
 
     def __init__(self, gpu: DriverGpu) -> None:
         function = ctypes.PYFUNCTYPE(ctypes.c_int)
-        self._get_context = function(gpu.address_of("cuStreamGetCtx"))
-        self._get_capture = function(gpu.address_of("cuStreamGetCaptureInfo"))
+        self._get_context = function(address_of("cuStreamGetCtx"))
+        self._get_capture = function(address_of("cuStreamGetCaptureInfo"))
         self._get_context.argtypes = self._get_capture.argtypes = None  # type: ignore[assignment]
         self._primary, self._arguments = gpu.context, _Arguments()
 
@@ -57,33 +56,21 @@ class Streams:
 
 
 class Partition(Gpu):
-    """A GPU, or `limit` of its multiprocessors, as one plan sees it."""
+    """Some of a GPU's multiprocessors, as a plan for a green context sees them."""
 
-    def __init__(self, gpu: Gpu, limit: int | None) -> None:
+    def __init__(self, gpu: DriverGpu, limit: int) -> None:
         self.arch, self.max_shared, self.l2_bytes = gpu.arch, gpu.max_shared, gpu.l2_bytes
-        self.multiprocessors = min(limit or gpu.multiprocessors, gpu.multiprocessors)
+        self.multiprocessors = min(limit, gpu.multiprocessors)
         self.whole = gpu
-        self.needs_all = False
-        """Whether the plan has a cooperative grid or a cluster, which may fail to launch on fewer multiprocessors."""
 
     def load(self, path: str, *kernels: str) -> tuple[Kernel, ...]:
         return tuple(_PartitionKernel(self, kernel) for kernel in self.whole.load(path, *kernels))
 
-    def fill(self, stream: int, address: int, byte: int, nbytes: int) -> None:
-        self.whole.fill(stream, address, byte, nbytes)
-
-    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
-        self.whole.copy(stream, target, source, nbytes)
-
 
 class _PartitionKernel(Kernel):
-    def __init__(self, partition: Partition, kernel: Kernel) -> None:
+    def __init__(self, partition: Partition, kernel: DriverKernel) -> None:
         self._partition, self._kernel = partition, kernel
-
-    def configure(self, grid: int | tuple[int, int], block: int, **options: Any) -> Launch:
-        if options.get("cooperative") or options.get("cluster", 1) > 1:
-            self._partition.needs_all = True
-        return self._kernel.configure(grid, block, **options)
+        self.function, self.argument_bytes = kernel.function, kernel.argument_bytes
 
     def resident_blocks(self, block: int, shared: int = 0, cluster: int = 1) -> int:
         ours, whole = self._partition.multiprocessors, self._partition.whole.multiprocessors

@@ -6,7 +6,7 @@ import os
 import uuid
 from typing import Any
 
-from keysift.arrays import place_on
+from keysift.backends import backend_on
 from keysift.core.dtypes import INT64
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.indexer import ShardedIndexer
@@ -39,20 +39,20 @@ def load(path: str | os.PathLike[str], group: Any = None, device: Any = None) ->
     with team.step("load"):
         folder = files.as_path(path)
         manifest = folders.read_manifest(folder)
-        place = place_on("torch", device or team.default_device() or "cpu")
+        backend = backend_on("torch", device or team.default_device() or "cpu")
     layout, container = manifest.layout, None
     if manifest.container == "Indexer":
         container = ShardedIndexer(
-            group, key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=place.device
+            group, key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=backend.device
         )
-    loaded = ShardedHashMap(group, **layout, device=place.device) if container is None else container
+    loaded = ShardedHashMap(group, **layout, device=backend.device) if container is None else container
 
     for first in range(0, len(manifest.pieces), team.size):
         with team.step("read"):
-            keys = place.empty((0, *layout["key_shape"]), layout["key_dtype"] or INT64)
-            values = place.empty((0, *(layout["value_shape"] or ())), layout["value_dtype"] or INT64)
+            keys = backend.empty((0, *layout["key_shape"]), layout["key_dtype"] or INT64)
+            values = backend.empty((0, *(layout["value_shape"] or ())), layout["value_dtype"] or INT64)
             for piece in manifest.pieces[first + team.rank : first + team.rank + 1]:
-                keys, values = folders.read_piece(folder, manifest, piece, place.device)
+                keys, values = folders.read_piece(folder, manifest, piece, backend.device)
         loaded._restore_entries(keys, values)
     folders.require_count(folder, manifest, len(loaded))
     if container is not None:

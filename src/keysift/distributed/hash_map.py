@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag, is_empty_list, take_mask
-from keysift.arrays.place import untraced
+from keysift.backends import Array, Backend, as_flag, as_mask, is_empty_list
+from keysift.backends.base import untraced
 from keysift.core.dtypes import BOOL, FLOAT32
 from keysift.core.interrupts import atomic
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
-from keysift.hashing.operations import batch_shape
+from keysift.hashing.ops import batch_shape
 
 
 class ShardedHashMap(Sharded):
@@ -49,25 +49,25 @@ class ShardedHashMap(Sharded):
         self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
     ) -> Array | None:
         """As `HashMap.insert`. Each rank reduces its own batch first, so a key is sent once."""
-        layout, place = self._agree_on_layout(keys, values), self._place_for(keys)
+        layout, backend = self._agree_on_layout(keys, values), self._backend_for(keys)
         with self._team.step(f"insert(reduce={reduce!r}, return_won={return_won!r})") as step:
             self._local._begin_write()
-            batch = HashMap(**layout or self._layout(), device=place.device)
+            batch = HashMap(**layout or self._layout(), device=backend.device)
             # Rounding each rank's sum to 16 bits would lose what one map keeps.
             wide = batch._value and batch._value.is_float and batch._value.size == 2 and reduce == "sum"
             if layout and wide:
-                values = values if is_empty_list(values) else place.take(values, "values", batch._value)
-                batch = HashMap(**{**layout, "value_dtype": FLOAT32}, device=place.device)
+                values = values if is_empty_list(values) else backend.asarray(values, "values", batch._value)
+                batch = HashMap(**{**layout, "value_dtype": FLOAT32}, device=backend.device)
             won = batch.insert(keys, values, reduce=reduce, mask=mask, return_won=as_flag(return_won, "return_won"))
             if layout is None:
                 return won
             distinct, reduced = batch.items()
-            route = self._route(step, place, distinct)
+            route = self._route(step, backend, distinct)
 
-        self._settle(layout, place)
+        self._settle(layout, backend)
         mine, theirs = route.send_keys(), route.send(reduced)
         if wide:
-            self._add_in_float32(place, mine, theirs)
+            self._add_in_float32(backend, mine, theirs)
             return None
         kept = self._local.insert(mine, theirs, reduce=reduce, return_won=return_won)
         if won is None:
@@ -76,8 +76,8 @@ class ShardedHashMap(Sharded):
         winners.insert(distinct, route.answer(kept))
         return won & winners.get(keys)
 
-    def _add_in_float32(self, place: Place, keys: Array, partial_sums: Array) -> None:
-        sums = HashMap(**{**self._layout(), "value_dtype": FLOAT32}, device=place.device)
+    def _add_in_float32(self, backend: Backend, keys: Array, partial_sums: Array) -> None:
+        sums = HashMap(**{**self._layout(), "value_dtype": FLOAT32}, device=backend.device)
         old, found = self._local.find(keys)
         sums.insert(keys, old, mask=found)
         sums.insert(keys, partial_sums, reduce="sum")
@@ -99,16 +99,16 @@ class ShardedHashMap(Sharded):
     @atomic
     def erase(self, keys: Any, *, mask: Any = None) -> None:
         """As `HashMap.erase`."""
-        local, place = self._local, self._place_for(keys)
+        local, backend = self._local, self._backend_for(keys)
         with self._team.step("erase") as step:
             if not self._settled or local._key is None:
                 return local.erase(keys, mask=mask)
             local._begin_write()
-            keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
-            mask = take_mask(place, mask, batch_shape(keys.shape, local._key_shape))
+            keys, fits = arguments.take_queries(backend, keys, local._key, local._key_shape)
+            mask = as_mask(backend, mask, batch_shape(keys.shape, local._key_shape))
             if fits is not None:
-                mask = fits if mask is None else place.take(fits & mask, "mask", BOOL)
-            route = self._route(step, place, keys, mask)
+                mask = fits if mask is None else backend.asarray(fits & mask, "mask", BOOL)
+            route = self._route(step, backend, keys, mask)
         return local.erase(route.send_keys())
 
     @untraced

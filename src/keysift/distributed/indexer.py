@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from keysift.arrays import Array, Place, as_flag, take_mask
-from keysift.arrays.place import untraced
+from keysift.backends import Array, Backend, as_flag, as_mask
+from keysift.backends.base import untraced
 from keysift.core.dtypes import INT64
 from keysift.core.interrupts import atomic
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import HashMap, Indexer, arguments
-from keysift.hashing.operations import batch_shape
-from keysift.hashing.unique import number_alone
+from keysift.hashing.ops import batch_shape
+from keysift.hashing.unique import assign_ids_alone
 
 
 class ShardedIndexer(Sharded):
@@ -48,21 +48,23 @@ class ShardedIndexer(Sharded):
     @atomic
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
         """As `Indexer.insert`."""
-        layout, place = self._agree_on_layout(keys, 0), self._place_for(keys)
+        layout, backend = self._agree_on_layout(keys, 0), self._backend_for(keys)
         key_shape = self._local._key_shape
         with self._team.step("insert") as step:
             self._local._begin_write()
             if layout is None:
-                return Indexer(key_shape=key_shape, device=place.device).insert(keys, mask=mask, return_new=return_new)
+                return Indexer(key_shape=key_shape, device=backend.device).insert(
+                    keys, mask=mask, return_new=return_new
+                )
             return_new = as_flag(return_new, "return_new")
-            keys = arguments.take_keys(place, keys, layout["key_dtype"], key_shape)
-            mask = take_mask(place, mask, batch_shape(keys.shape, key_shape))
-            table, numbers, _ = number_alone(place, keys, key_shape, mask)
+            keys = arguments.take_keys(backend, keys, layout["key_dtype"], key_shape)
+            mask = as_mask(backend, mask, batch_shape(keys.shape, key_shape))
+            table, numbers, _ = assign_ids_alone(backend, keys, key_shape, mask)
             distinct = table.key_rows(table.count())
-            route = self._route(step, place, distinct)
+            route = self._route(step, backend, distinct)
 
         # An unknown key goes to the lowest rank that has it, which numbers such keys in its batch's order.
-        self._settle(layout, place)
+        self._settle(layout, backend)
         mine = route.send_keys()
         _, claims = Indexer(key_shape=key_shape).insert(mine, mask=~self._local.contains(mine), return_new=True)
         claimed = route.answer(claims)
@@ -85,16 +87,16 @@ class ShardedIndexer(Sharded):
     @untraced
     def decode(self, ids: Any) -> Array:
         """As `Indexer.decode`."""
-        place = self._place_for(ids)
+        backend = self._backend_for(ids)
         with self._team.step("decode"):
-            ids = arguments.take_ids(place, ids)
+            ids = arguments.take_ids(backend, ids)
         return self._by_id.get(ids, default=0)
 
     @untraced
     def keys(self) -> Array:
         """All keys, by id, on every rank."""
         keys, ids = self._gather_items("keys")
-        return self._place_for(keys).put_rows(torch.empty_like(keys), ids, keys, False)
+        return self._backend_for(keys).put_rows(torch.empty_like(keys), ids, keys, False)
 
     def _tables(self) -> list[HashMap]:
         return [self._local, self._by_id._local]
@@ -105,9 +107,9 @@ class ShardedIndexer(Sharded):
         return moved
 
     def _restore_entries(self, keys: Array, ids: Array) -> None:
-        place: Place = self._place_for(keys)
-        self._settle(self._layout(), place)
+        backend: Backend = self._backend_for(keys)
+        self._settle(self._layout(), backend)
         with self._team.step("restore") as step:
-            route = self._route(step, place, keys)
+            route = self._route(step, backend, keys)
         self._local.insert(route.send_keys(), route.send(ids))
         self._by_id.insert(ids, keys)

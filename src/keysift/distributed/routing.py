@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from keysift.arrays import Array, Place
+from keysift.backends import Array, Backend
 from keysift.core.dtypes import SIGNED
-from keysift.distributed.operations import PARTITION
+from keysift.distributed.ops import PARTITION
 from keysift.distributed.team import Step, Team
 from keysift.hashing.arguments import length_of_write
-from keysift.hashing.operations import batch_shape
+from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import draw_seed
 
 
@@ -15,12 +15,18 @@ class Route:
     """Make it inside a step; use it once the ranks have agreed. Rows are by position in the flattened batch."""
 
     def __init__(
-        self, team: Team, step: Step, place: Place, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None
+        self,
+        team: Team,
+        step: Step,
+        backend: Backend,
+        keys: Array,
+        key_shape: tuple[int, ...],
+        mask: Array | None = None,
     ) -> None:
-        self._team, self._step, self._place = team, step, place
-        step.on_gpu = place.on_gpu
-        flat = _canonical(place, keys).reshape(length_of_write(batch_shape(keys.shape, key_shape)), *key_shape)
-        self._grouped, self._positions, step.outgoing = place.run(PARTITION, (flat, mask), team.size, (draw_seed(),))
+        self._team, self._step, self._backend = team, step, backend
+        step.on_gpu = backend.on_gpu
+        flat = _canonical(backend, keys).reshape(length_of_write(batch_shape(keys.shape, key_shape)), *key_shape)
+        self._grouped, self._positions, step.outgoing = backend.run(PARTITION, (flat, mask), team.size, (draw_seed(),))
 
     def send_keys(self) -> Array:
         """The keys that this rank owns, by sender."""
@@ -29,7 +35,7 @@ class Route:
 
     def send(self, rows: Array) -> Array:
         """A row for each key goes where its key went. The keys must be distinct, and none masked."""
-        grouped = self._place.put_rows(rows.new_empty(rows.shape), self._positions, rows, False)
+        grouped = self._backend.put_rows(rows.new_empty(rows.shape), self._positions, rows, False)
         return self._team.exchange(grouped, self._step.outgoing, self._step.incoming)
 
     def answer(self, rows: Array, for_masked: Array | None = None) -> Array:
@@ -39,15 +45,15 @@ class Route:
         """
         answers, positions = self._team.exchange(rows, self._step.incoming, self._step.outgoing), self._positions
         if for_masked is not None:
-            answers, positions = self._place.concatenate([for_masked, answers]), positions + 1
-        return self._place.select(answers, positions)
+            answers, positions = self._backend.concatenate([for_masked, answers]), positions + 1
+        return self._backend.select(answers, positions)
 
 
-def _canonical(place: Place, keys: Array) -> Array:
+def _canonical(backend: Backend, keys: Array) -> Array:
     """With one zero and one NaN."""
-    dtype = place.dtype(keys)
+    dtype = backend.dtype(keys)
     if not dtype.is_float:
         return keys
-    bits = place.view(place.detach(keys), SIGNED[dtype.size])
+    bits = backend.view(backend.detach(keys), SIGNED[dtype.size])
     magnitude, nan = bits & (dtype.sign_bit - 1), dtype.infinity_bits | dtype.infinity_bits >> 1
-    return place.view(bits.masked_fill(magnitude == 0, 0).masked_fill_(magnitude > dtype.infinity_bits, nan), dtype)
+    return backend.view(bits.masked_fill(magnitude == 0, 0).masked_fill_(magnitude > dtype.infinity_bits, nan), dtype)

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from keysift.arrays import Array, Place, as_count, as_flag, place_on
-from keysift.arrays.place import untraced
+from keysift.backends import Array, Backend, as_count, as_flag, backend_on
+from keysift.backends.base import untraced
 from keysift.core.dtypes import BOOL, INT64
 from keysift.core.interrupts import atomic
 from keysift.distributed.routing import Route
 from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
-from keysift.hashing.operations import batch_shape
+from keysift.hashing.ops import batch_shape
 
 S = TypeVar("S", bound="Sharded")
 _SLACK = 1.1
@@ -29,7 +29,7 @@ class Sharded:
                 raise ValueError("grow must be True: a sharded container always grows")
             self._share = 0 if capacity is None else self._share_of(as_count(capacity, "capacity"))
             device = self._team.default_device() if device is None else device
-            self._device = device if device is None else place_on("torch", device).device
+            self._device = device if device is None else backend_on("torch", device).device
             # This one checks the options and keeps them, until the first write settles the rest.
             self._local = HashMap(**options)
         self._settled = False
@@ -43,44 +43,44 @@ class Sharded:
         names = "key_dtype", "key_shape", "value_dtype", "value_shape"
         return dict(zip(names, (table._key, table._key_shape, table._value, table._value_shape), strict=True))
 
-    def _place_for(self, keys: Any = None) -> Place:
+    def _backend_for(self, keys: Any = None) -> Backend:
         """Never raises, so that it may run outside a step."""
         on_gpu = isinstance(keys, torch.Tensor) and keys.is_cuda
-        return place_on("torch", self._device or (keys.device if on_gpu else "cpu"))
+        return backend_on("torch", self._device or (keys.device if on_gpu else "cpu"))
 
     def _agree_on_layout(self, keys: Any, values: Any) -> dict[str, Any] | None:
         """The dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
         if self._settled:
             return self._layout()
         with self._team.step("first write"):
-            trial = HashMap(**self._layout(), device=self._place_for(keys).device)
+            trial = HashMap(**self._layout(), device=self._backend_for(keys).device)
             trial.insert(keys, values)
         offers = self._team.gather_objects(self._layout(trial))
         return next((offer for offer in offers if None not in offer.values()), None)
 
-    def _settle(self, layout: dict[str, Any], place: Place) -> None:
+    def _settle(self, layout: dict[str, Any], backend: Backend) -> None:
         if not self._settled:
-            self._local = HashMap(self._share, **layout, device=place.device)
-            self._device, self._settled = place.device, True
+            self._local = HashMap(self._share, **layout, device=backend.device)
+            self._device, self._settled = backend.device, True
 
-    def _route(self, step: Step, place: Place, keys: Array, mask: Array | None = None) -> Route:
-        return Route(self._team, step, place, keys, self._local._key_shape, mask)
+    def _route(self, step: Step, backend: Backend, keys: Array, mask: Array | None = None) -> Route:
+        return Route(self._team, step, backend, keys, self._local._key_shape, mask)
 
     @untraced
     def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
         """Values, and whether each key was found where that is needed, in three collectives."""
-        local, place = self._local, self._place_for(keys)
+        local, backend = self._local, self._backend_for(keys)
         with self._team.step(call) as step:
             if not self._settled:
-                empty = HashMap(**self._layout(), device=place.device)
+                empty = HashMap(**self._layout(), device=backend.device)
                 values, found = empty.find(keys)
                 return empty.get(keys, default) if call == "get" else values, found
             assert local._key and local._value
-            keys, fits = arguments.take_queries(place, keys, local._key, local._key_shape)
-            route, batch = self._route(step, place, keys, fits), batch_shape(keys.shape, local._key_shape)
+            keys, fits = arguments.take_queries(backend, keys, local._key, local._key_shape)
+            route, batch = self._route(step, backend, keys, fits), batch_shape(keys.shape, local._key_shape)
             shape = (*batch, *(local._value_shape or ()))
             if default is not None:
-                default = place.detach(place.take(default, "default", local._value))
+                default = backend.detach(backend.asarray(default, "default", local._value))
                 if default.ndim and default.shape not in (shape, local._value_shape):
                     raise ValueError(f"default must be a scalar, one value, or of shape {shape}; got {default.shape}")
             step.flag = need_found or default is not None
@@ -90,20 +90,20 @@ class Sharded:
 
         missing = None
         if fits is not None:
-            any_key = place.full((1, *local._key_shape), 0, local._key)
-            missing = answers(HashMap(**self._layout(), device=place.device), any_key)
+            any_key = backend.full((1, *local._key_shape), 0, local._key)
+            missing = answers(HashMap(**self._layout(), device=backend.device), any_key)
         rows = route.answer(answers(local, route.send_keys()), missing)
         if not step.flag:
             return rows.reshape(shape), None
-        values = from_bytes(rows[:, :-1].clone(), place.empty((0, *shape[len(batch) :]), local._value)).reshape(shape)
+        values = from_bytes(rows[:, :-1].clone(), backend.empty((0, *shape[len(batch) :]), local._value)).reshape(shape)
         found = (rows[:, -1] != 0).reshape(batch)
         if default is not None:
-            values = place.where(found.reshape((*batch, *[1] * (len(shape) - len(batch)))), values, default)
+            values = backend.where(found.reshape((*batch, *[1] * (len(shape) - len(batch)))), values, default)
         return values, found
 
     def _gather_items(self, call: str) -> tuple[Array, Array]:
         """All ranks' keys and values, in no particular order."""
-        local = self._local if self._settled else HashMap(**self._layout(), device=self._place_for().device)
+        local = self._local if self._settled else HashMap(**self._layout(), device=self._backend_for().device)
         keys, values = local.items()
         counts = self._team.counts(call, len(keys), keys.is_cuda)
         return self._team.gather(keys, counts), self._team.gather(values, counts)
@@ -136,12 +136,12 @@ class Sharded:
     @property
     def size(self) -> Array:
         """`len`, as a 0-d tensor. Collective."""
-        return self._place_for().full((), len(self), INT64)
+        return self._backend_for().full((), len(self), INT64)
 
     @property
     def overflowed(self) -> Array:
         """False, as a 0-d tensor: a sharded container always grows. Does not wait."""
-        return self._place_for().full((), False, BOOL)
+        return self._backend_for().full((), False, BOOL)
 
     @property
     def capacity(self) -> int:
@@ -188,7 +188,7 @@ class Sharded:
     def to(self: S, device: Any) -> S:
         """A copy with this rank's entries on a device. Collective."""
         with self._team.step("to"):
-            moved = self._moved(place_on("torch", device).device)
+            moved = self._moved(backend_on("torch", device).device)
         return moved
 
     def _moved(self: S, device: torch.device | None) -> S:

@@ -1,4 +1,4 @@
-"""Checks the arguments of a table's calls, and brings them to its place and dtypes."""
+"""Checks the arguments of a table's calls, and brings them to its backend and dtypes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
+from keysift.backends import Array, Backend, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
 from keysift.core.dtypes import BOOL, FLOAT32, SIGNED, DType
-from keysift.hashing.operations import LONGEST_WRITE, batch_shape
+from keysift.hashing.ops import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
 
 Shape = tuple[int, ...]
@@ -28,11 +28,11 @@ def require_storable(dtype: DType, name: str) -> None:
         require_numbers(dtype, name)
 
 
-def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
+def take_keys(backend: Backend, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
     """Keys to store, converted without loss."""
-    taken = place.take(keys, "keys", dtype)
+    taken = backend.asarray(keys, "keys", dtype)
     if dtype is None:
-        dtype = place.dtype(taken)
+        dtype = backend.dtype(taken)
         require_storable(dtype, "keys")
     if taken is keys or not is_literal(keys):
         return taken
@@ -41,39 +41,41 @@ def take_keys(place: Place, keys: Any, dtype: DType | None, key_shape: Shape) ->
     return taken.reshape(0, *key_shape) if key_shape and taken.shape == (0,) else taken
 
 
-def dtype_of_queries(place: Place, keys: Any, key_shape: Shape) -> DType:
+def dtype_of_queries(backend: Backend, keys: Any, key_shape: Shape) -> DType:
     """Returns a key dtype in which to look for `keys` while none is settled."""
     try:
-        return place.dtype(take_keys(place, keys, None, key_shape))
+        return backend.dtype(take_keys(backend, keys, None, key_shape))
     except ValueError:
         if not is_literal(keys):
             raise
         return FLOAT32  # Any number may be looked for among floats.
 
 
-def take_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
+def take_queries(backend: Backend, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
     """Keys to look for, and a mask that is false for integers that `dtype` cannot hold, or `None`."""
     if is_literal(keys):
-        return _take_literal_queries(place, keys, dtype, key_shape)
-    argument, keys = keys, place.take(keys, "keys")
-    given = place.dtype(keys)
+        return _take_literal_queries(backend, keys, dtype, key_shape)
+    argument, keys = keys, backend.asarray(keys, "keys")
+    given = backend.dtype(keys)
     if given is dtype:
         return keys, None
     if dtype.holds(given):
-        return place.take(keys, "keys", dtype), None
+        return backend.asarray(keys, "keys", dtype), None
     if not (given.is_integer and dtype.is_integer):
-        return place.take(argument, "keys", dtype), None
+        return backend.asarray(argument, "keys", dtype), None
     # An unsigned key that reads as negative is too large for any dtype that does not hold all of its kind.
     signed = SIGNED[given.size]
-    numbers = place.view(keys, signed)
+    numbers = backend.view(keys, signed)
     lowest, highest = max(dtype.lowest, given.lowest), min(dtype.highest, signed.highest)
     fits = (numbers >= lowest) & (numbers <= highest)
-    return place.take(place.cast(numbers, dtype), "keys"), place.take(_for_whole_keys(fits, key_shape), "keys")
+    return backend.asarray(backend.cast(numbers, dtype), "keys"), backend.asarray(
+        _for_whole_keys(fits, key_shape), "keys"
+    )
 
 
-def _take_literal_queries(place: Place, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
+def _take_literal_queries(backend: Backend, keys: Any, dtype: DType, key_shape: Shape) -> tuple[Array, Array | None]:
     try:
-        return take_keys(place, keys, dtype, key_shape), None
+        return take_keys(backend, keys, dtype, key_shape), None
     except ValueError:
         numbers = literals.as_objects(keys, "keys")
         if not all(isinstance(number, (int, float) if dtype.is_float else int) for number in numbers.flat):
@@ -82,8 +84,8 @@ def _take_literal_queries(place: Place, keys: Any, dtype: DType, key_shape: Shap
         fits = np.array([not literals.is_rounded(number, dtype) for number in numbers.flat]).reshape(numbers.shape)
     else:
         fits = np.asarray((numbers >= dtype.lowest) & (numbers <= dtype.highest), bool)
-    held = place.take(np.where(fits, numbers, 0).tolist(), "keys", dtype)
-    return held, place.take(_for_whole_keys(fits, key_shape), "keys")
+    held = backend.asarray(np.where(fits, numbers, 0).tolist(), "keys", dtype)
+    return held, backend.asarray(_for_whole_keys(fits, key_shape), "keys")
 
 
 def _for_whole_keys(fits: Array, key_shape: Shape) -> Array:
@@ -100,13 +102,13 @@ def length_of_write(batch: Shape) -> int:
     return length
 
 
-def take_source(place: Place, value: Any, name: str, dtype: DType | None) -> Source:
+def take_source(backend: Backend, value: Any, name: str, dtype: DType | None) -> Source:
     """Values or a default. A number of a known dtype needs no array."""
     if dtype is not None and is_number(value):
         return None, scalar_bits(value, dtype, name)
-    array = place.take(value, name, dtype)
+    array = backend.asarray(value, name, dtype)
     if dtype is None:
-        require_storable(place.dtype(array), name)
+        require_storable(backend.dtype(array), name)
     return array, 0
 
 
@@ -135,31 +137,31 @@ def check_reduce(reduce: Any, return_won: bool, dtype: DType, value_shape: Shape
         raise ValueError(f"return_won needs one entry to win, and reduce={reduce!r}{of} has none; leave it out")
 
 
-def take_default(place: Place, default: Any, dtype: DType) -> Source:
+def take_default(backend: Backend, default: Any, dtype: DType) -> Source:
     """What a missing key reads as."""
     if default is not None:
-        return take_source(place, default, "default", dtype)
+        return take_source(backend, default, "default", dtype)
     if dtype.is_float:
         return None, dtype.infinity_bits | dtype.infinity_bits >> 1
     return None, 0 if dtype is BOOL else -1
 
 
-def take_ids(place: Place, ids: Any) -> Array:
-    """Integers of any width, in the place's index dtype; one too large for it comes out negative."""
+def take_ids(backend: Backend, ids: Any) -> Array:
+    """Integers of any width, in the backend's index dtype; one too large for it comes out negative."""
     if is_literal(ids):
-        numbers, fits = _take_literal_queries(place, ids, place.index_dtype, ())
-    elif (given := place.dtype(ids := place.take(ids, "ids"))).is_integer:
-        numbers, fits = take_queries(place, ids, place.index_dtype, ())
+        numbers, fits = _take_literal_queries(backend, ids, backend.index_dtype, ())
+    elif (given := backend.dtype(ids := backend.asarray(ids, "ids"))).is_integer:
+        numbers, fits = take_queries(backend, ids, backend.index_dtype, ())
     else:
         raise TypeError(f"ids must be integers, got {given}")
-    return numbers if fits is None else place.where(fits, numbers, place.full((), -1, place.index_dtype))
+    return numbers if fits is None else backend.where(fits, numbers, backend.full((), -1, backend.index_dtype))
 
 
-def saved_length(place: Place, array: Array, name: str, dtype: DType | None, item_shape: Shape) -> int:
+def saved_length(backend: Backend, array: Array, name: str, dtype: DType | None, item_shape: Shape) -> int:
     """The entries in a saved array, once it is seen to agree with the saved settings."""
-    if place.dtype(array) is not dtype or array.ndim == 0 or tuple(array.shape[1:]) != item_shape:
+    if backend.dtype(array) is not dtype or array.ndim == 0 or tuple(array.shape[1:]) != item_shape:
         raise ValueError(
             f"the saved {name} should be {dtype} entries of shape {item_shape}, "
-            f"got {place.dtype(array)} of shape {tuple(array.shape)}"
+            f"got {backend.dtype(array)} of shape {tuple(array.shape)}"
         )
     return int(array.shape[0])

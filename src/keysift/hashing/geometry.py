@@ -25,26 +25,36 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from keysift.core.dtypes import DType
 from keysift.core.operation import Layout, ceil_div
 
-REGION = 1024
-SLOT_BYTES = 16
-SPARE_SLOTS = 32
-LOW_TAG_BITS = (1 << 60) - 1
-HEADER_BYTES = 256
-COUNT, SEED, OVERFLOWED = range(3)
-"""The header's 64-bit words."""
-ROW_BITS = (1 << 48) - 1
-SKETCH_REGISTERS = 4096
+REGION: Final = 1024
+SLOT_BYTES: Final = 16
+SPARE_SLOTS: Final = 32
+LOW_TAG_BITS: Final = (1 << 60) - 1
+ROW_BITS: Final = (1 << 48) - 1
+MULTIPLIER: Final = 0xD6E8FEB86659FD93
+INVERSE_MULTIPLIER: Final = pow(MULTIPLIER, -1, 2**64)
+HEADER_BYTES: Final = 256
+COUNT: Final = 0
+"""The header begins with three 64-bit words: the count, the seed, and whether the table has overflowed."""
+SEED: Final = 1
+OVERFLOWED: Final = 2
+SKETCH_REGISTERS: Final = 4096
 """A growing table is sized by a HyperLogLog sketch of the keys that it lacks, and can take a quarter more than its
 capacity: 12 standard errors. Only a sample of the keys is looked up, of which that quarter holds over a thousand."""
+SKETCH_ALPHA: Final = 0.7213
+SKETCH_MARGIN: Final = 64
+"""This is added to an estimate, to cover the error of a small one."""
+SAMPLED_ENTRIES: Final = 8192
+"""The sample halves with each doubling of the count from here on, up to `MAX_SAMPLE_BITS` times."""
+MAX_SAMPLE_BITS: Final = 19
 
 
 class Schema(NamedTuple):
-    """What a table stores. An indexer has no `value_shape`, and the dtype of its ids for `value`."""
+    """Says what a table stores. An indexer has no `value_shape`, and the dtype of its ids for `value`."""
 
     key: DType
     key_shape: tuple[int, ...]
@@ -73,12 +83,12 @@ class Schema(NamedTuple):
 
     @property
     def payload_bits(self) -> int:
-        """The part of a payload that is no mark."""
+        """These bits of a payload are not part of a mark."""
         return ROW_BITS if self.in_rows else (1 << 8 * self.value.size) - 1
 
 
 class Offsets(NamedTuple):
-    """Where the parts of a table begin, in bytes."""
+    """Says where the parts of a table begin, in bytes."""
 
     slots: int
     marks: int
@@ -90,11 +100,11 @@ class Offsets(NamedTuple):
 class Geometry(NamedTuple):
     schema: Schema
     slots: int
-    """A power of two, or whole regions; without the spare ones."""
+    """This is a power of two or a number of whole regions. It leaves out the spare slots."""
     rows: int
-    """The most entries that the table may hold."""
+    """The table may hold at most this many entries."""
     fixed: bool = False
-    """Whether writes turn away what exceeds `rows`. Otherwise their caller makes room first."""
+    """Writes to a fixed table turn away what exceeds `rows`. For any other, their caller makes room first."""
     frozen: bool = False
 
     @property
@@ -107,12 +117,12 @@ class Geometry(NamedTuple):
 
     @property
     def tag_bits(self) -> int:
-        """Those that a slot stores, as a signed mask."""
+        """A slot stores these bits of its tag. The mask is signed."""
         return LOW_TAG_BITS if self.regions >= 16 else -1
 
     @property
     def capacity(self) -> int:
-        """The entries at which the slots are half full."""
+        """The slots are half full at this many entries."""
         return self.slots // 2
 
     @property
@@ -135,21 +145,14 @@ def _offsets(geometry: Geometry) -> Offsets:
     )
 
 
-def as_geometry(fields: tuple[object, ...]) -> Geometry:
-    """A geometry that may have come through a compiler, as plain tuples."""
-    if type(fields) is Geometry:
-        return fields
-    return Geometry(Schema(*fields[0]), *fields[1:])  # type: ignore[misc, arg-type]
-
-
 def for_writing(schema: Schema, capacity: int, fixed: bool) -> Geometry:
-    """Half full at `capacity`."""
+    """Returns a geometry that is half full at `capacity`."""
     slots = _whole_slots(2 * capacity)
     return Geometry(schema, slots, capacity if fixed else slots // 8 * 5, fixed)
 
 
 def for_reading(schema: Schema, count: int) -> Geometry:
-    """Rounded down to whole regions where that leaves it at most 5/8 full: the slots take under 32 bytes an entry."""
+    """Rounds down to whole regions where that leaves them at most 5/8 full, so slots take under 32 bytes an entry."""
     regions = (2 * count - 128) // REGION
     slots = regions * REGION if regions >= 5 else _whole_slots(2 * count)
     return Geometry(schema, slots, count, frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, Place, as_dtype, as_flag, columns, is_empty_list, take_mask
+from keysift.backends import Array, Backend, as_dtype, as_flag, as_mask, columns, is_empty_list
 from keysift.container import reads, writes
 from keysift.core.dtypes import BOOL, DType
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
-from keysift.hashing.operations import batch_shape
+from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
 
 
@@ -58,8 +58,8 @@ class HashMap(KeyedContainer):
         if self._value is not None:
             self._allocate_early()
 
-    def _schema(self, place: Place, key: DType) -> Schema:
-        return Schema(key, self._key_shape, self._value or place.index_dtype, self._value_shape or ())
+    def _schema(self, backend: Backend, key: DType) -> Schema:
+        return Schema(key, self._key_shape, self._value or backend.index_dtype, self._value_shape or ())
 
     @writes
     def insert(
@@ -77,23 +77,23 @@ class HashMap(KeyedContainer):
         """
         self._begin_write()
         return_won = as_flag(return_won, "return_won")
-        place, untyped = self._place_for(keys, "keys"), is_empty_list(keys)
-        keys = arguments.take_keys(place, keys, self._key, self._key_shape)
+        backend, untyped = self._backend_for(keys, "keys"), is_empty_list(keys)
+        keys = arguments.take_keys(backend, keys, self._key, self._key_shape)
         batch = batch_shape(keys.shape, self._key_shape)
-        mask = take_mask(place, mask, batch)
+        mask = as_mask(backend, mask, batch)
         untyped_values = is_empty_list(values)
-        source = arguments.take_source(place, values, "values", self._value)
-        value = self._value or place.dtype(source[0])
+        source = arguments.take_source(backend, values, "values", self._value)
+        value = self._value or backend.dtype(source[0])
         value_shape = arguments.value_shape_of(source[0], batch, () if untyped_values else self._value_shape)
         arguments.check_reduce(reduce, return_won, value, value_shape)
         names = self._columns
         if value_shape and source[0] is not values:
             names = columns.check_order(names, values, "values")
         if untyped or untyped_values:
-            return place.empty(batch, BOOL) if return_won else None
+            return backend.empty(batch, BOOL) if return_won else None
 
-        schema = Schema(place.dtype(keys), self._key_shape, value, value_shape)
-        table = self._table_for(place, schema, keys, mask, arguments.length_of_write(batch))
+        schema = Schema(backend.dtype(keys), self._key_shape, value, value_shape)
+        table = self._table_for(backend, schema, keys, mask, arguments.length_of_write(batch))
         won = table.insert(keys, mask, source, reduce, return_won)
         self._adopt(table)
         self._value, self._value_shape, self._columns = value, value_shape, names
@@ -112,15 +112,15 @@ class HashMap(KeyedContainer):
         [60, 0]
         """
         table, keys, mask = self._queries(keys)
-        place = table.place
+        backend = table.backend
         if self._value is None:
             if default is None:
                 raise TypeError("get needs to know the value dtype: insert first, or give value_dtype or default")
-            dtype = place.dtype(arguments.take_source(place, default, "default", None)[0])
-            table = Table.create(place, table.schema._replace(value=dtype), 0)
+            dtype = backend.dtype(arguments.take_source(backend, default, "default", None)[0])
+            table = Table.create(backend, table.schema._replace(value=dtype), 0)
         if self._columns:
             columns.check_order(self._columns, default, "default")
-        return table.lookup(keys, mask, arguments.take_default(place, default, table.schema.value))[0]
+        return table.lookup(keys, mask, arguments.take_default(backend, default, table.schema.value))[0]
 
     @reads
     def find(self, keys: Any) -> Found:
@@ -133,7 +133,7 @@ class HashMap(KeyedContainer):
         """
         table, keys, mask = self._queries(keys)
         return Found(
-            *table.lookup(keys, mask, arguments.take_default(table.place, None, table.schema.value), found=True)
+            *table.lookup(keys, mask, arguments.take_default(table.backend, None, table.schema.value), found=True)
         )
 
     @reads
@@ -160,9 +160,9 @@ class HashMap(KeyedContainer):
         table, keys, fits = self._queries(keys)
         batch = batch_shape(keys.shape, self._key_shape)
         arguments.length_of_write(batch)
-        mask = take_mask(table.place, mask, batch)
+        mask = as_mask(table.backend, mask, batch)
         if fits is not None:
-            mask = fits if mask is None else table.place.take(fits & mask, "mask")
+            mask = fits if mask is None else table.backend.asarray(fits & mask, "mask")
         table.erase(keys, mask)
 
     @reads
@@ -187,17 +187,17 @@ class HashMap(KeyedContainer):
         return settings, dict(zip(("keys", "values"), self.items(), strict=True)) if written else {}
 
     @classmethod
-    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> HashMap:
+    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> HashMap:
         names = "capacity", "grow", "key_dtype", "key_shape", "value_dtype", "value_shape"
         restored = cls(**{name: settings[name] for name in names})
-        if place is not None:
-            restored._settle(place)
+        if backend is not None:
+            restored._settle(backend)
         if contents:
-            if place is None or set(contents) != {"keys", "values"} or restored._value_shape is None:
+            if backend is None or set(contents) != {"keys", "values"} or restored._value_shape is None:
                 raise ValueError(f"a saved HashMap has keys, values and their shapes, got {sorted(contents)}")
             keys, values = contents["keys"], contents["values"]
-            count = arguments.saved_length(place, keys, "keys", restored._key, restored._key_shape)
-            if arguments.saved_length(place, values, "values", restored._value, restored._value_shape) != count:
+            count = arguments.saved_length(backend, keys, "keys", restored._key, restored._key_shape)
+            if arguments.saved_length(backend, values, "values", restored._value, restored._value_shape) != count:
                 raise ValueError(f"there are {count} saved keys but {len(values)} values")
             restored._refill(restored.insert, keys, values)
         elif restored._value is not None:

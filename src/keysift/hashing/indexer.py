@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag, columns, is_empty_list, is_literal, take_mask
+from keysift.backends import Array, Backend, as_flag, as_mask, columns, is_empty_list, is_literal
 from keysift.container import reads, writes
 from keysift.core.dtypes import BOOL, DType
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
-from keysift.hashing.operations import batch_shape
-from keysift.hashing.unique import number_alone
+from keysift.hashing.ops import batch_shape
+from keysift.hashing.unique import assign_ids_alone
 
 
 class Indexer(KeyedContainer):
@@ -39,8 +39,8 @@ class Indexer(KeyedContainer):
         super().__init__(capacity, grow, device, key_shape, key_dtype)
         self._allocate_early()
 
-    def _schema(self, place: Place, key: DType) -> Schema:
-        return Schema(key, self._key_shape, place.index_dtype, None)
+    def _schema(self, backend: Backend, key: DType) -> Schema:
+        return Schema(key, self._key_shape, backend.index_dtype, None)
 
     @writes
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
@@ -53,19 +53,19 @@ class Indexer(KeyedContainer):
         [[0, 1, 0], [True, True, False]]
         """
         self._begin_write()
-        ids, new = self._number(self._place_for(keys, "keys"), keys, mask, as_flag(return_new, "return_new"))
+        ids, new = self._assign_ids(self._backend_for(keys, "keys"), keys, mask, as_flag(return_new, "return_new"))
         return (ids, new) if return_new else ids
 
-    def _number(self, place: Place, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
+    def _assign_ids(self, backend: Backend, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
         untyped = is_empty_list(keys)
-        keys = arguments.take_keys(place, keys, self._key, self._key_shape)
+        keys = arguments.take_keys(backend, keys, self._key, self._key_shape)
         batch = batch_shape(keys.shape, self._key_shape)
-        mask = take_mask(place, mask, batch)
+        mask = as_mask(backend, mask, batch)
         if untyped:
-            return [place.empty(batch, place.index_dtype), place.empty(batch, BOOL)]
-        schema = self._schema(place, place.dtype(keys))
-        table = self._table_for(place, schema, keys, mask, arguments.length_of_write(batch))
-        results = table.number(keys, mask, return_new)
+            return [backend.empty(batch, backend.index_dtype), backend.empty(batch, BOOL)]
+        schema = self._schema(backend, backend.dtype(keys))
+        table = self._table_for(backend, schema, keys, mask, arguments.length_of_write(batch))
+        results = table.assign_ids(keys, mask, return_new)
         self._adopt(table)
         return results
 
@@ -102,8 +102,8 @@ class Indexer(KeyedContainer):
         >>> ix.decode([1, -1, 0]).tolist()
         [10, 0, 70]
         """
-        table = self._table or self._empty_table(self._place_for(ids, "ids"))
-        return table.decode(arguments.take_ids(table.place, ids))
+        table = self._table or self._empty_table(self._backend_for(ids, "ids"))
+        return table.decode(arguments.take_ids(table.backend, ids))
 
     @writes
     def index_put_(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
@@ -118,24 +118,24 @@ class Indexer(KeyedContainer):
         self._begin_write()
         accumulate = as_flag(accumulate, "accumulate")
         home = rows.place_of_writable(table)
-        place = self._place_for(table if is_literal(keys) else keys, "keys")
-        taken = arguments.take_keys(place, keys, self._key, self._key_shape)
+        backend = self._backend_for(table if is_literal(keys) else keys, "keys")
+        taken = arguments.take_keys(backend, keys, self._key, self._key_shape)
         batch = batch_shape(taken.shape, self._key_shape)
         if is_empty_list(keys):
             return table
         values = rows.take_values(home, table, values, batch)
-        if (needed := self._rows_needed(place, taken, math.prod(batch), len(table))) > len(table):
+        if (needed := self._rows_needed(backend, taken, math.prod(batch), len(table))) > len(table):
             raise ValueError(f"table must have {needed} rows for the ids of these keys, got {len(table)}")
-        return rows.put(home, table, self._number(place, taken)[0], values, accumulate)
+        return rows.put(home, table, self._assign_ids(backend, taken)[0], values, accumulate)
 
-    def _rows_needed(self, place: Place, keys: Array, n: int, enough: int) -> int:
+    def _rows_needed(self, backend: Backend, keys: Array, n: int, enough: int) -> int:
         """One more than the highest id that inserting `keys` would give; or a bound on it, if that is `enough`."""
         count = len(self)
         most = count + n if self._grow else min(count + n, self._capacity)
         if most <= enough or n == 0:
             return min(most, enough)
-        known = (self._table or self._empty_table(place, place.dtype(keys))).lookup(keys, None)[0]
-        unknown = number_alone(place, keys, self._key_shape, place.take(known < 0, "mask"))[0].count()
+        known = (self._table or self._empty_table(backend, backend.dtype(keys))).lookup(keys, None)[0]
+        unknown = assign_ids_alone(backend, keys, self._key_shape, backend.asarray(known < 0, "mask"))[0].count()
         return min(count + unknown, most) if unknown and most > count else int(known.max()) + 1
 
     @writes
@@ -147,8 +147,8 @@ class Indexer(KeyedContainer):
         """
         values = columns.in_order_of(table, values, "table", "values")
         home, table = rows.take_table(table)
-        result = self.index_put_(home.copy(home.take(table, "table")), keys, values, accumulate)
-        return rows.deliver(home, result, self._place)
+        result = self.index_put_(home.copy(home.asarray(table, "table")), keys, values, accumulate)
+        return rows.deliver(home, result, self._backend)
 
     @reads
     def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
@@ -165,10 +165,10 @@ class Indexer(KeyedContainer):
         default = columns.in_order_of(table, default, "table", "default")
         home, table = rows.take_table(table)
         dim = rows.as_axis(dim, table.ndim)
-        ids = home.take(self.lookup(keys), "keys")
+        ids = home.asarray(self.lookup(keys), "keys")
         if default is None:
             rows.require_known(home, ids, keys, self._key_shape, table.shape[dim])
-        return rows.deliver(home, rows.select(home, table, ids, dim, default), self._place)
+        return rows.deliver(home, rows.select(home, table, ids, dim, default), self._backend)
 
     def __repr__(self) -> str:
         return self._describe()
@@ -177,14 +177,14 @@ class Indexer(KeyedContainer):
         return self._settings(), {} if self._table is None else {"keys": self.keys()}
 
     @classmethod
-    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> Indexer:
+    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> Indexer:
         restored = cls(**{name: settings[name] for name in ("capacity", "grow", "key_dtype", "key_shape")})
-        if place is not None:
-            restored._settle(place)
+        if backend is not None:
+            restored._settle(backend)
         if contents:
-            if place is None or set(contents) != {"keys"}:
+            if backend is None or set(contents) != {"keys"}:
                 raise ValueError(f"a saved Indexer has keys alone, got {sorted(contents)}")
-            count = arguments.saved_length(place, contents["keys"], "keys", restored._key, restored._key_shape)
+            count = arguments.saved_length(backend, contents["keys"], "keys", restored._key, restored._key_shape)
             restored._refill(restored.insert, contents["keys"])
         else:
             restored._allocate_early()

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keysift.arrays import Array, Place, as_count, as_dtype, place_on
+from keysift.backends import Array, Backend, as_count, as_dtype, backend_on
 from keysift.container import Container, reads, writes
 from keysift.core.dtypes import BOOL, INT32, DType
 from keysift.errors import FrozenError
@@ -32,14 +32,14 @@ class KeyedContainer(Container):
     # For subclasses
 
     @abstractmethod
-    def _schema(self, place: Place, key: DType) -> Schema:
+    def _schema(self, backend: Backend, key: DType) -> Schema:
         """What is settled so far, with a guess for the rest."""
 
     def _allocate_early(self) -> None:
         """A first write can only be captured if its table exists."""
-        if self._place is not None and self._key is not None:
+        if self._backend is not None and self._key is not None:
             self._table = Table.create(
-                self._place, self._schema(self._place, self._key), self._capacity, not self._grow
+                self._backend, self._schema(self._backend, self._key), self._capacity, not self._grow
             )
 
     def _begin_write(self) -> None:
@@ -47,16 +47,16 @@ class KeyedContainer(Container):
             raise FrozenError(f"this {type(self).__name__} is frozen; call unfreeze() before writing to it")
         self._refuse_capture()
 
-    def _table_for(self, place: Place, schema: Schema, keys: Array, mask: Array | None, n: int) -> Table:
+    def _table_for(self, backend: Backend, schema: Schema, keys: Array, mask: Array | None, n: int) -> Table:
         """A table with room for a write. If it is the first, `_adopt` it once the write is through."""
         table = self._table
         if table is None or table.schema != schema:
-            if place.is_capturing():
+            if backend.is_capturing():
                 raise RuntimeError(
                     f"the first write to this {type(self).__name__} allocates it, and so cannot be captured; "
                     "give the constructor the device, dtypes and shapes, or write once before capturing"
                 )
-            table = Table.create(place, schema, self._capacity, not self._grow)
+            table = Table.create(backend, schema, self._capacity, not self._grow)
         if self._grow and self._bound + n <= table.geometry.capacity:
             self._bound += n
         elif self._grow:
@@ -69,35 +69,35 @@ class KeyedContainer(Container):
     def _adopt(self, table: Table) -> None:
         if table is not self._table:
             self._table, self._key = table, table.schema.key
-            self._settle(table.place)
+            self._settle(table.backend)
 
     def _queries(self, keys: Any) -> tuple[Table, Array, Array | None]:
         """The table to read, the keys in its dtype, and a mask of those that it could hold."""
         table = self._table
         if table is None:
-            place = self._place_for(keys, "keys")
-            key = self._key or dtype_of_queries(place, keys, self._key_shape)
-            table = self._empty_table(place, key)
-        return table, *take_queries(table.place, keys, table.schema.key, self._key_shape)
+            backend = self._backend_for(keys, "keys")
+            key = self._key or dtype_of_queries(backend, keys, self._key_shape)
+            table = self._empty_table(backend, key)
+        return table, *take_queries(table.backend, keys, table.schema.key, self._key_shape)
 
-    def _empty_table(self, place: Place | None = None, key: DType | None = None) -> Table:
+    def _empty_table(self, backend: Backend | None = None, key: DType | None = None) -> Table:
         """A stand-in, for reads before the first write."""
-        place = place or self._idle_place()
-        return Table.create(place, self._schema(place, key or self._key or place.index_dtype), 0)
+        backend = backend or self._idle_place()
+        return Table.create(backend, self._schema(backend, key or self._key or backend.index_dtype), 0)
 
-    def _idle_place(self) -> Place:
-        return self._place or place_on(self._library or "numpy", "cpu")
+    def _idle_place(self) -> Backend:
+        return self._backend or backend_on(self._library or "numpy", "cpu")
 
     def _arrays(self) -> Sequence[Array]:
         return self._table.state if self._table else ()
 
-    def _allocate_in(self, place: Place) -> None:
-        self._settle(place)
+    def _allocate_in(self, backend: Backend) -> None:
+        self._settle(backend)
         self._allocate_early()
 
-    def _rebind(self, place: Place, state: list[Array]) -> None:
+    def _rebind(self, backend: Backend, state: list[Array]) -> None:
         assert self._table is not None
-        self._table = Table(place, self._table.geometry, state)
+        self._table = Table(backend, self._table.geometry, state)
 
     def _signature(self) -> tuple[Any, ...]:
         return self._table and self._table.geometry, self._capacity
@@ -128,9 +128,9 @@ class KeyedContainer(Container):
         if settings["overflowed"]:
             if self._table is None or self._grow:
                 raise ValueError("only a fixed container that was written to can have overflowed")
-            place, state = self._table.place, self._table.state
-            word = place.take([2 * OVERFLOWED], "overflowed", place.index_dtype)
-            state[0] = place.put_rows(state[0], word, place.full((1,), 1, INT32), False)
+            backend, state = self._table.backend, self._table.state
+            word = backend.asarray([2 * OVERFLOWED], "overflowed", backend.index_dtype)
+            state[0] = backend.put_rows(state[0], word, backend.full((1,), 1, INT32), False)
         if settings["frozen"]:
             self.freeze()
 
@@ -156,7 +156,7 @@ class KeyedContainer(Container):
     def size(self) -> Array:
         """The number of entries, as a new 0-d array. Does not wait for the GPU."""
         if self._table is None:
-            return (place := self._idle_place()).full((), 0, place.index_dtype)
+            return (backend := self._idle_place()).full((), 0, backend.index_dtype)
         return self._table.size()
 
     @reads
@@ -240,5 +240,5 @@ class KeyedContainer(Container):
         self._frozen = False
 
     def _refuse_moving(self, name: str) -> None:
-        if self._place is not None and self._place.is_capturing():
+        if self._backend is not None and self._backend.is_capturing():
             raise RuntimeError(f"{name} moves the table, and so cannot be captured; call it before capturing")

@@ -7,39 +7,39 @@ from typing import Any
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_integer, is_literal, place_of
+from keysift.backends import Array, Backend, as_integer, backend_of, is_literal
 from keysift.core.dtypes import BOOL
 from keysift.hashing.geometry import Schema
 from keysift.hashing.table import Table
 
 
-def take_table(table: Any) -> tuple[Place, Array]:
-    """The table stays in its own place. An array is not made contiguous: that would copy all its rows."""
-    place = place_of(table, "table")
-    if place.library == "numpy" and not (isinstance(table, np.ndarray) and table.dtype.isnative):
-        table = place.take(table, "table")
-    table = place.plain(table, "table")
+def take_table(table: Any) -> tuple[Backend, Array]:
+    """The table stays in its own backend. An array is not made contiguous: that would copy all its rows."""
+    backend = backend_of(table, "table")
+    if backend.library == "numpy" and not (isinstance(table, np.ndarray) and table.dtype.isnative):
+        table = backend.asarray(table, "table")
+    table = backend.plain(table, "table")
     if table.ndim == 0:
         raise ValueError("table must have rows, got a 0-d array")
-    return place, table
+    return backend, table
 
 
-def place_of_writable(table: Any) -> Place:
+def place_of_writable(table: Any) -> Backend:
     """Raises now whatever writing to the table would raise later."""
-    place = place_of(table, "table")
-    if place.library == "numpy" and not isinstance(table, np.ndarray):
+    backend = backend_of(table, "table")
+    if backend.library == "numpy" and not isinstance(table, np.ndarray):
         raise TypeError(f"table must be an array, to be changed in place, got {type(table).__name__}; use index_put")
     take_table(table)
-    nothing = place.empty((0, *table.shape[1:]), place.dtype(table))
-    place.put_rows(table, place.empty((0,), place.index_dtype), nothing, False)
-    return place
+    nothing = backend.empty((0, *table.shape[1:]), backend.dtype(table))
+    backend.put_rows(table, backend.empty((0,), backend.index_dtype), nothing, False)
+    return backend
 
 
-def deliver(home: Place, result: Array, place: Place | None) -> Array:
-    """A result in the indexer's place, unless moving it there would lose its gradient."""
-    if place is None or (place.library != home.library and home.tracks_gradient(result)):
+def deliver(home: Backend, result: Array, backend: Backend | None) -> Array:
+    """A result in the indexer's backend, unless moving it there would lose its gradient."""
+    if backend is None or (backend.library != home.library and home.tracks_gradient(result)):
         return result
-    return place.take(result, "table")
+    return backend.asarray(result, "table")
 
 
 def as_axis(dim: Any, ndim: int) -> int:
@@ -49,54 +49,54 @@ def as_axis(dim: Any, ndim: int) -> int:
     return axis % ndim
 
 
-def _take_broadcastable(place: Place, table: Array, value: Any, name: str, shape: tuple[int, ...]) -> Array:
-    array = place.take(value, name, place.dtype(table))
+def _take_broadcastable(backend: Backend, table: Array, value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    array = backend.asarray(value, name, backend.dtype(table))
     pairs = zip(reversed(array.shape), reversed(shape), strict=False)
     if array.ndim > len(shape) or any(given not in (1, wanted) for given, wanted in pairs):
         raise ValueError(f"{name} must broadcast to shape {shape}, got shape {tuple(array.shape)}")
     return array
 
 
-def take_values(place: Place, table: Array, values: Any, batch: tuple[int, ...]) -> Array:
+def take_values(backend: Backend, table: Array, values: Any, batch: tuple[int, ...]) -> Array:
     """One row for each key, flat."""
     row = tuple(table.shape[1:])
-    values = _take_broadcastable(place, table, values, "values", batch + row)
-    return place.broadcast(values, batch + row).reshape(math.prod(batch), *row)
+    values = _take_broadcastable(backend, table, values, "values", batch + row)
+    return backend.broadcast(values, batch + row).reshape(math.prod(batch), *row)
 
 
-def put(place: Place, table: Array, ids: Array, values: Array, accumulate: bool) -> Array:
-    ids = place.take(ids, "keys").reshape(-1)
+def put(backend: Backend, table: Array, ids: Array, values: Array, accumulate: bool) -> Array:
+    ids = backend.asarray(ids, "keys").reshape(-1)
     kept = ids >= 0
     if not accumulate:
-        latest = Table.create(place, Schema(place.index_dtype, (), BOOL, ()), min(len(ids), len(table)))
+        latest = Table.create(backend, Schema(backend.index_dtype, (), BOOL, ()), min(len(ids), len(table)))
         kept = latest.insert(ids, kept, (None, 0), "last", return_won=True)
-    positions = place.nonzero(kept)
-    return place.put_rows(table, place.select(ids, positions), place.select(values, positions), accumulate)
+    positions = backend.nonzero(kept)
+    return backend.put_rows(table, backend.select(ids, positions), backend.select(values, positions), accumulate)
 
 
-def require_known(place: Place, ids: Array, keys: Any, key_shape: tuple[int, ...], rows: int) -> None:
+def require_known(backend: Backend, ids: Array, keys: Any, key_shape: tuple[int, ...], rows: int) -> None:
     flat = ids.reshape(-1)
     if not ((flat < 0) | (flat >= rows)).any():
         return
-    unknown = place.nonzero(flat < 0)
+    unknown = backend.nonzero(flat < 0)
     if len(unknown) == 0:
         raise ValueError(f"table must have {int(flat.max()) + 1} rows for the ids of these keys, got {rows}")
-    given = np.asarray(keys, dtype=object) if is_literal(keys) else place_of(keys, "keys").take(keys, "keys")
+    given = np.asarray(keys, dtype=object) if is_literal(keys) else backend_of(keys, "keys").asarray(keys, "keys")
     first = int(unknown[0])
     key = given.reshape(-1, *key_shape)[first : first + 1].tolist()[0]
     raise KeyError(f"key {key} is unknown ({len(unknown)} of {len(flat)} are); insert it first, or pass default")
 
 
-def select(place: Place, table: Array, ids: Array, axis: int, default: Any) -> Array:
+def select(backend: Backend, table: Array, ids: Array, axis: int, default: Any) -> Array:
     """Without a `default`, every id must be valid."""
     before, rows, after = tuple(table.shape[:axis]), table.shape[axis], tuple(table.shape[axis + 1 :])
     shape, flat = (*before, *ids.shape, *after), ids.reshape(-1)
     if default is None:
-        return place.select(table, flat, axis).reshape(shape)
-    default = _take_broadcastable(place, table, default, "default", shape)
+        return backend.select(table, flat, axis).reshape(shape)
+    default = _take_broadcastable(backend, table, default, "default", shape)
     if rows == 0:
-        return place.copy(place.broadcast(default, shape))
+        return backend.copy(backend.broadcast(default, shape))
     valid = (flat >= 0) & (flat < rows)
-    chosen = place.select(table, place.where(valid, flat, place.full((), 0, place.dtype(flat))), axis)
-    chosen = place.take(chosen, "table").reshape(shape)  # Masked entries would be lost below.
-    return place.where(valid.reshape((*ids.shape, *[1] * len(after))), chosen, default)
+    chosen = backend.select(table, backend.where(valid, flat, backend.full((), 0, backend.dtype(flat))), axis)
+    chosen = backend.asarray(chosen, "table").reshape(shape)  # Masked entries would be lost below.
+    return backend.where(valid.reshape((*ids.shape, *[1] * len(after))), chosen, default)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from keysift.arrays import Array, Place, as_flag, place_of
-from keysift.arrays.place import untraced
+from keysift.backends import Array, Backend, as_flag, backend_of
+from keysift.backends.base import untraced
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
-from keysift.hashing.operations import batch_shape
+from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
 
 
-def number_alone(
-    place: Place, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None, return_new: bool = False
+def assign_ids_alone(
+    backend: Backend, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None, return_new: bool = False
 ) -> tuple[Table, Array, Array | None]:
-    """A new table of these keys alone, their ids, and `new`."""
+    """Returns a new table of these keys alone, their ids, and `new`."""
     n = arguments.length_of_write(batch_shape(keys.shape, key_shape))
-    empty = Table.create(place, Schema(place.dtype(keys), key_shape, place.index_dtype, None), 0)
+    empty = Table.create(backend, Schema(backend.dtype(keys), key_shape, backend.index_dtype, None), 0)
     table = empty.with_room(keys, mask, n)[0] if n > empty.geometry.capacity else empty
-    ids, new = table.number(keys, mask, return_new)
+    ids, new = table.assign_ids(keys, mask, return_new)
     return table, ids, new
 
 
@@ -43,25 +43,25 @@ def unique(
     return_index = as_flag(return_index, "return_index")
     return_inverse = as_flag(return_inverse, "return_inverse")
     return_counts = as_flag(return_counts, "return_counts")
-    place, key_shape = place_of(keys, "keys"), arguments.as_item_shape(key_shape, "key_shape")
-    if place.is_traced(keys):
+    backend, key_shape = backend_of(keys, "keys"), arguments.as_item_shape(key_shape, "key_shape")
+    if backend.is_traced(keys):
         raise TypeError(
             "unique needs a real tensor or array, as the length of its result depends on the data, but keys is being "
             "traced; use an Indexer (in JAX, keysift.jax.Indexer)"
         )
-    keys = arguments.take_keys(place, keys, None, key_shape)
+    keys = arguments.take_keys(backend, keys, None, key_shape)
 
-    table, ids, new = number_alone(place, keys, key_shape, return_new=return_index or return_counts)
+    table, ids, new = assign_ids_alone(backend, keys, key_shape, return_new=return_index or return_counts)
     count = table.count()
     results = [table.keys(count)]
     del table
-    index = None if new is None else place.nonzero(new.reshape(-1))
+    index = None if new is None else backend.nonzero(new.reshape(-1))
     if return_index:
         results.append(index)
     if return_inverse:
         results.append(ids)
     if return_counts:
-        tally = Table.create(place, Schema(place.index_dtype, (), place.index_dtype, ()), count)
+        tally = Table.create(backend, Schema(backend.index_dtype, (), backend.index_dtype, ()), count)
         tally.insert(ids, None, (None, 1), "sum")
-        results.append(tally.lookup(place.select(ids.reshape(-1), index), None)[0])
+        results.append(tally.lookup(backend.select(ids.reshape(-1), index), None)[0])
     return results[0] if len(results) == 1 else tuple(results)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from keysift import hashing, queueing
-from keysift.arrays import Array, on_jax, trees
+from keysift.backends import Array, trees
+from keysift.backends.jax import backend as on_jax
 from keysift.jax.pytree import Immutable
 
 
@@ -115,9 +116,9 @@ class PriorityQueue(Immutable):
     _MUTABLE = queueing.PriorityQueue
 
     def __init__(self, capacity: int, *, key_dtype: Any, value_like: Any = None, largest: bool = False) -> None:
-        place = on_jax.place_on(None)
+        backend = on_jax.backend_on(None)
         leaves, structure = trees.flatten(value_like)
-        examples = trees.unflatten(structure, [place.take(leaf, "value_like") for leaf in leaves])
+        examples = trees.unflatten(structure, [backend.asarray(leaf, "value_like") for leaf in leaves])
         self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest)
 
     def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> PriorityQueue:

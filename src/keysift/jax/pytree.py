@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from keysift.arrays import Array, Place, as_dtype, jax_calls, on_jax, place_on
+from keysift.backends import Array, Backend, as_dtype, backend_on
+from keysift.backends.jax import backend as on_jax
+from keysift.backends.jax import calls as jax_calls
 from keysift.container import Container
 from keysift.jax import stamps
 from keysift.storage import pickles
@@ -64,11 +66,11 @@ class Immutable:
                 jax_calls.native_dtype(as_dtype(value, name), name)
         container = self._MUTABLE(capacity, grow=False, **options)
         container._library = "jax"
-        container._allocate_in(on_jax.place_on(None, owns_state=False))
+        container._allocate_in(on_jax.backend_on(None, owns_state=False))
         self._absorb(container)
 
     def _absorb(self, container: Container) -> None:
-        state, shell = container._arrays(), container._over(container._place, ())
+        state, shell = container._arrays(), container._over(container._backend, ())
         settings = container._signature()
         static = _Static(settings, tuple(array.shape for array in state), shell, stamps.digest(settings[0]))
         self._hold_stamped(static, state)
@@ -95,8 +97,8 @@ class Immutable:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._state):
             raise TypeError(f"this {type(self).__name__} has shapes but no contents, as `jax.eval_shape` leaves it")
         state = [array if isinstance(array, jax.Array) else jax.numpy.asarray(array) for array in self._state]
-        place = on_jax.place_of(state[0], "the container", owns_state=False)
-        return self._static.shell._over(place.after(after), state)
+        backend = on_jax.backend_of(state[0], "the container", owns_state=False)
+        return self._static.shell._over(backend.after(after), state)
 
     def _is_whole(self) -> bool:
         pairs = zip(self._state, self._static.shapes, strict=True)
@@ -120,11 +122,11 @@ class Immutable:
         return f"jax.{name}", library, settings, contents
 
     @classmethod
-    def _restore(cls: type[T], settings: dict[str, Any], contents: dict[str, Array], place: Place) -> T:
-        if settings["grow"] or settings.get("frozen") or not contents or place.library != "jax":
+    def _restore(cls: type[T], settings: dict[str, Any], contents: dict[str, Array], backend: Backend) -> T:
+        if settings["grow"] or settings.get("frozen") or not contents or backend.library != "jax":
             raise ValueError("an immutable container must be a fixed JAX one, with its dtypes settled")
         restored = object.__new__(cls)
-        restored._absorb(cls._MUTABLE._restore(settings, contents, place))
+        restored._absorb(cls._MUTABLE._restore(settings, contents, backend))
         return restored
 
     def __copy__(self: T) -> T:
@@ -187,6 +189,8 @@ class Immutable:
 
         Use this and not `jax.device_put` between the CPU and a GPU, whose kernels lay out the state differently.
         """
-        place = place_on("jax", device)
+        backend = backend_on("jax", device)
         *_, settings, contents = self._snapshot()
-        return self._restore(settings, {name: place.take(array, name) for name, array in contents.items()}, place)
+        return self._restore(
+            settings, {name: backend.asarray(array, name) for name, array in contents.items()}, backend
+        )

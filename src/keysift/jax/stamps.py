@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from keysift.arrays import Array, on_jax
+from keysift.backends import Array
+from keysift.backends.jax import backend as on_jax
 
 _START, _END = 62, 64
 _MAGIC = int.from_bytes(b"sift", "little")

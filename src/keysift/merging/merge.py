@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.arrays import (
+from keysift.backends import (
     Array,
-    Place,
+    Backend,
     as_dtype,
     as_flag,
+    backend_of,
     columns,
     is_literal,
     literals,
-    place_of,
     require_numbers,
     trees,
     wants_check,
 )
 from keysift.core import dtypes
-from keysift.merging.operations import FIND_DISORDER, MERGE, MERGE_BY_KEY
+from keysift.merging.ops import FIND_DISORDER, MERGE, MERGE_BY_KEY, ByKeyOptions, MergeOptions
 
 
 class Merged(NamedTuple):
@@ -60,15 +60,15 @@ def merge(
     >>> ks.merge([9, 2], [5], descending=True, return_index=False).tolist()
     [9, 5, 2]
     """
-    place = place_of(a, "a")
+    backend = backend_of(a, "a")
     descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
-    index_dtype = place.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
-    keys = _take_pair(place, a, b, "a", "b", keys=True)
-    tracked = place.tracks_gradient(keys[0]) or place.tracks_gradient(keys[1])
-    outputs = place.run(MERGE, keys, (descending, index_dtype if return_index or tracked else None))
-    _check_order(place, (a, b), keys, descending, check)
+    index_dtype = backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
+    keys = _take_pair(backend, a, b, "a", "b", keys=True)
+    tracked = backend.tracks_gradient(keys[0]) or backend.tracks_gradient(keys[1])
+    outputs = backend.run(MERGE, keys, MergeOptions(descending, index_dtype if return_index or tracked else None))
+    _check_order(backend, (a, b), keys, descending, check)
     if tracked:
-        outputs[0] = _link_gradient(place, outputs[0], keys, outputs[1])
+        outputs[0] = _link_gradient(backend, outputs[0], keys, outputs[1])
     return Merged(*outputs) if return_index else outputs[0]
 
 
@@ -86,40 +86,40 @@ def merge_by_key(
     >>> keys.tolist(), values["xy"].tolist()
     ([1, 2, 4], [[0, 1], [8, 9], [2, 3]])
     """
-    place = place_of(a, "a")
+    backend = backend_of(a, "a")
     descending = as_flag(descending, "descending")
     a_leaves, structure = trees.flatten(a_values)
     b_leaves = trees.flatten_like(b_values, structure, "b_values")
     paths = tuple(trees.leaf_names(structure, ""))
-    pairs = [_take_pair(place, a, b, "a", "b", keys=True)]
+    pairs = [_take_pair(backend, a, b, "a", "b", keys=True)]
     for path, a_leaf, b_leaf in zip(paths, a_leaves, b_leaves, strict=True):
-        pairs.append(_take_pair(place, a_leaf, b_leaf, f"a_values{path}", f"b_values{path}"))
-    outputs = place.run(MERGE_BY_KEY, [array for pair in pairs for array in pair], (descending, paths))
-    _check_order(place, (a, b), pairs[0], descending, check)
+        pairs.append(_take_pair(backend, a_leaf, b_leaf, f"a_values{path}", f"b_values{path}"))
+    outputs = backend.run(MERGE_BY_KEY, [array for pair in pairs for array in pair], ByKeyOptions(descending, paths))
+    _check_order(backend, (a, b), pairs[0], descending, check)
     index = None
     for number, pair in enumerate(pairs):
-        if place.tracks_gradient(pair[0]) or place.tracks_gradient(pair[1]):
+        if backend.tracks_gradient(pair[0]) or backend.tracks_gradient(pair[1]):
             if index is None:
-                index = place.run(MERGE, pairs[0], (descending, place.index_dtype))[1]
-            outputs[number] = _link_gradient(place, outputs[number], pair, index)
+                index = backend.run(MERGE, pairs[0], MergeOptions(descending, backend.index_dtype))[1]
+            outputs[number] = _link_gradient(backend, outputs[number], pair, index)
     return outputs[0], trees.unflatten(structure, outputs[1:])
 
 
-def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, keys: bool = False) -> tuple[Array, Array]:
-    """Two arguments as arrays of one dtype. A list is taken in its partner's."""
+def _take_pair(backend: Backend, a: Any, b: Any, a_name: str, b_name: str, keys: bool = False) -> tuple[Array, Array]:
+    """Returns two arguments as arrays of one dtype. A list is taken in its partner's."""
     if type(a) is not type(b) and is_literal(a) != is_literal(b):
         if is_literal(a):
-            return _take_pair(place, b, a, b_name, a_name, keys)[::-1]
-        x = place.take(a, a_name)
+            return _take_pair(backend, b, a, b_name, a_name, keys)[::-1]
+        x = backend.asarray(a, a_name)
         if keys:
-            require_numbers(place.dtype(x), a_name)
-        return x, place.take(b, b_name, place.dtype(x))
-    x, y = place.take(a, a_name), place.take(b, b_name)
+            require_numbers(backend.dtype(x), a_name)
+        return x, backend.asarray(b, b_name, backend.dtype(x))
+    x, y = backend.asarray(a, a_name), backend.asarray(b, b_name)
     if y is not b and not keys and (paired := columns.in_order_of(a, b, a_name, b_name)) is not b:
-        y = place.take(paired, b_name)
+        y = backend.asarray(paired, b_name)
     if x.dtype == y.dtype:
         return x, y
-    x_dtype, y_dtype = place.dtype(x), place.dtype(y)
+    x_dtype, y_dtype = backend.dtype(x), backend.dtype(y)
     if keys:
         require_numbers(x_dtype, a_name)
         require_numbers(y_dtype, b_name)
@@ -136,31 +136,33 @@ def _take_pair(place: Place, a: Any, b: Any, a_name: str, b_name: str, keys: boo
         raise TypeError(
             f"{a_name} is {x_dtype} and {b_name} is {y_dtype}, and no dtype holds both exactly; convert one of them"
         )
-    return place.take(x, a_name, dtype), place.take(y, b_name, dtype)
+    return backend.asarray(x, a_name, dtype), backend.asarray(y, b_name, dtype)
 
 
-def _check_order(place: Place, given: tuple[Any, Any], keys: tuple[Array, Array], descending: bool, check: Any) -> None:
-    if check is None and place.on_gpu and given[1] is keys[1]:  # Both were on the GPU: spare a small call the asking.
+def _check_order(
+    backend: Backend, given: tuple[Any, Any], keys: tuple[Array, Array], descending: bool, check: Any
+) -> None:
+    if check is None and backend.on_gpu and given[1] is keys[1]:  # Both were on the GPU: spare a small call the asking.
         return
     if wants_check(check, given[0], "a"):
-        _require_sorted(place, keys[0], "a", descending)
+        _require_sorted(backend, keys[0], "a", descending)
     if wants_check(check, given[1], "b"):
-        _require_sorted(place, keys[1], "b", descending)
+        _require_sorted(backend, keys[1], "b", descending)
 
 
-def _require_sorted(place: Place, keys: Array, name: str, descending: bool) -> None:
-    if place.is_traced(keys):
+def _require_sorted(backend: Backend, keys: Array, name: str, descending: bool) -> None:
+    if backend.is_traced(keys):
         return
-    first = int(place.to_numpy(place.run(FIND_DISORDER, (keys,), descending)[0]).view(np.int64)[0])
+    first = int(backend.to_numpy(backend.run(FIND_DISORDER, (keys,), descending)[0]).view(np.int64)[0])
     if first >= 0:
         position = ", ".join(map(str, np.unravel_index(first, tuple(keys.shape))))
-        before, key = place.detach(keys).reshape(-1)[first - 1 : first + 1].tolist()
+        before, key = backend.detach(keys).reshape(-1)[first - 1 : first + 1].tolist()
         order = "descending, NaN first" if descending else "ascending, NaN last"
         raise ValueError(
             f"{name} must be sorted along its last axis ({order}), but {name}[{position}] is {key} and follows {before}"
         )
 
 
-def _link_gradient(place: Place, merged: Array, pair: tuple[Array, Array], index: Array) -> Array:
+def _link_gradient(backend: Backend, merged: Array, pair: tuple[Array, Array], index: Array) -> Array:
     axis = index.ndim - 1
-    return place.link_gradient(merged, place.concatenate(pair, axis), index, axis)
+    return backend.link_gradient(merged, backend.concatenate(pair, axis), index, axis)

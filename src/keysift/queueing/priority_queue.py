@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from keysift.arrays import (
+from keysift.backends import (
     Array,
-    Place,
+    Backend,
     as_count,
     as_dtype,
     as_flag,
+    backend_on,
     is_empty_list,
     is_literal,
-    place_on,
     require_numbers,
     trees,
 )
@@ -58,7 +58,7 @@ class PriorityQueue(Container):
         self._key_dtype = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
         if self._key_dtype:
             require_numbers(self._key_dtype, "key_dtype")
-        self._values = None if value_like is None else describe_values(value_like, "value_like", 0, self._place)
+        self._values = None if value_like is None else describe_values(value_like, "value_like", 0, self._backend)
         self._store: Store | None = None
         self._most = 0  # No less than the size, in a queue that grows.
         self._allocate_if_settled()
@@ -145,7 +145,7 @@ class PriorityQueue(Container):
         require_capacity(n, "n")
         if n > self._capacity:
             if self._store:
-                _refuse_allocation(self._store.place, "reserve cannot be captured; call it before")
+                _refuse_allocation(self._store.backend, "reserve cannot be captured; call it before")
                 self._keep(self._store.enlarged(n))
             self._capacity = n
 
@@ -177,45 +177,45 @@ class PriorityQueue(Container):
 
     # Settling
 
-    def _create(self, place: Place, key_dtype: DType, structure: trees.Structure, leaves: Leaves) -> Store:
-        return Store.create(place, Form(self._capacity, not self._grow, self._largest, key_dtype, leaves), structure)
+    def _create(self, backend: Backend, key_dtype: DType, structure: trees.Structure, leaves: Leaves) -> Store:
+        return Store.create(backend, Form(self._capacity, not self._grow, self._largest, key_dtype, leaves), structure)
 
     def _allocate_if_settled(self) -> None:
-        if self._place and self._key_dtype and self._values:
-            self._keep(self._create(self._place, self._key_dtype, *self._values))
+        if self._backend and self._key_dtype and self._values:
+            self._keep(self._create(self._backend, self._key_dtype, *self._values))
 
     def _first_store(self, keys: Any, values: Any) -> Store:
-        place = self._place_for(keys, "keys")
-        _refuse_allocation(place, _UNSETTLED)
-        key_dtype = self._key_dtype or spec_of(keys, "keys", place).dtype
+        backend = self._backend_for(keys, "keys")
+        _refuse_allocation(backend, _UNSETTLED)
+        key_dtype = self._key_dtype or spec_of(keys, "keys", backend).dtype
         require_numbers(key_dtype, "keys")
-        return self._create(place, key_dtype, *(self._values or describe_values(values, "values", 1, place)))
+        return self._create(backend, key_dtype, *(self._values or describe_values(values, "values", 1, backend)))
 
     def _stand_in(self, limit: Any = None) -> Store:
         """An empty store that answers reads while the types are open."""
-        place = self._place or place_on(self._library or "numpy", "cpu")
-        _refuse_allocation(place, _UNSETTLED)
+        backend = self._backend or backend_on(self._library or "numpy", "cpu")
+        _refuse_allocation(backend, _UNSETTLED)
         example = 0.0 if limit is None or is_literal(limit) else limit
-        key_dtype = self._key_dtype or spec_of(example, "limit", place).dtype
+        key_dtype = self._key_dtype or spec_of(example, "limit", backend).dtype
         require_numbers(key_dtype, "limit")
         structure, leaves = self._values or (trees.NONE, ())
-        return Store.create(place, Form(0, False, self._largest, key_dtype, leaves), structure)
+        return Store.create(backend, Form(0, False, self._largest, key_dtype, leaves), structure)
 
     def _keep(self, store: Store) -> None:
-        if self._place is None:
-            self._settle(store.place)
+        if self._backend is None:
+            self._settle(store.backend)
         self._store, self._capacity = store, store.form.capacity
         self._key_dtype, self._values = store.form.key_dtype, (store.structure, store.form.leaves)
 
     # For keysift.jax
 
-    def _allocate_in(self, place: Place) -> None:
+    def _allocate_in(self, backend: Backend) -> None:
         self._values = self._values or (trees.NONE, ())
-        self._settle(place)
+        self._settle(backend)
         self._allocate_if_settled()
 
-    def _rebind(self, place: Place, state: list[Array]) -> None:
-        self._store = Store(place, *self._signature(), state)
+    def _rebind(self, backend: Backend, state: list[Array]) -> None:
+        self._store = Store(backend, *self._signature(), state)
 
     def _signature(self) -> tuple[Form, trees.Structure]:
         assert self._store
@@ -245,7 +245,7 @@ class PriorityQueue(Container):
         return settings, {"keys": keys, **leaves_by_name}
 
     @classmethod
-    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], place: Place | None) -> PriorityQueue:
+    def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> PriorityQueue:
         queue = cls(
             settings["capacity"], key_dtype=settings["key_dtype"], grow=settings["grow"], largest=settings["largest"]
         )
@@ -253,8 +253,8 @@ class PriorityQueue(Container):
             queue._values = settings["structure"], settings["leaves"]
             if len(trees.leaf_names(settings["structure"], "values")) != len(settings["leaves"]):
                 raise ValueError("the values' structure and their leaves disagree")
-        if place is not None:
-            queue._settle(place)
+        if backend is not None:
+            queue._settle(backend)
         batch = _saved_batch(queue, contents) if contents else None
         queue._allocate_if_settled()
         if batch and queue._store:
@@ -270,9 +270,9 @@ _UNSETTLED = (
 )
 
 
-def _refuse_allocation(place: Place, message: str) -> None:
+def _refuse_allocation(backend: Backend, message: str) -> None:
     """A graph that made the state would make it anew in each replay."""
-    if place.is_capturing():
+    if backend.is_capturing():
         raise RuntimeError(message)
 
 
@@ -286,12 +286,12 @@ def _count(batch: Batch) -> int:
 
 def _saved_batch(queue: PriorityQueue, contents: dict[str, Array]) -> Batch:
     """Saved contents, once they are seen to agree with the settings."""
-    if not (queue._place and queue._key_dtype and queue._values and "keys" in contents):
+    if not (queue._backend and queue._key_dtype and queue._values and "keys" in contents):
         raise ValueError("a queue with entries must have keys, and say what its dtypes are")
     n = len(contents["keys"]) if contents["keys"].ndim else 0
     expected: dict[str, Any] = {"keys": ((n,), queue._key_dtype)}
     expected |= {f"values.{i}": ((n, *shape), dtype) for i, (shape, dtype) in enumerate(queue._values[1])}
-    found = {name: tuple(queue._place.spec(array)) for name, array in contents.items()}
+    found = {name: tuple(queue._backend.spec(array)) for name, array in contents.items()}
     if found != expected:
         raise ValueError(f"the queue's arrays should be {expected}, but are {found}")
     if n > queue._capacity:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from keysift.arrays import (
+from keysift.backends import (
     Array,
-    Place,
+    Backend,
     as_count,
+    as_mask,
+    backend_of,
     columns,
     is_literal,
-    place_of,
     require_numbers,
     scalar_bits,
-    take_mask,
     trees,
 )
 from keysift.core.dtypes import BOOL, INT32
-from keysift.core.operation import Operation, Spec
+from keysift.core.operation import Spec
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
+from keysift.queueing.ops import ADOPT, POP, PUSH, RESET, AdoptOptions, PopOptions
 
 MAX_LEAVES = 127
 """Their addresses must fit in a kernel's parameters."""
@@ -42,29 +43,6 @@ class Popped(NamedTuple):
     """`[n]`; false at the padding."""
 
 
-def _no_results(options: Any, *inputs: Spec | None) -> list[Spec]:
-    return []
-
-
-def _taken(options: tuple[Form, int], header: Spec, storage: Spec, limit: Spec | None) -> list[Spec]:
-    form, n = Form(*options[0]), options[1]
-    if limit is not None and limit.shape:
-        raise ValueError(f"limit must be a number or a 0-d array, got shape {limit.shape}")
-    return [Spec((n,), BOOL), Spec((n,), form.key_dtype), *(Spec((n, *shape), dtype) for shape, dtype in form.leaves)]
-
-
-def _operation(name: str, results: Any = _no_results) -> Operation:
-    cpu, cuda = f"keysift.queueing.cpu:{name}", f"keysift.queueing.cuda:plan_{name}"
-    return Operation(f"queue_{name}", results, cpu=cpu, cuda=cuda)
-
-
-PUSH = _operation("push")
-POP = _operation("pop", _taken)
-PEEK = _operation("peek", _taken)
-RESET = _operation("reset")
-ADOPT = _operation("adopt")
-
-
 class Batch(NamedTuple):
     """The arguments of a push, checked and converted."""
 
@@ -76,8 +54,8 @@ class Batch(NamedTuple):
 class Store:
     """`state` is the header and the storage that `geometry.py` describes."""
 
-    def __init__(self, place: Place, form: Form, structure: trees.Structure, state: list[Array]) -> None:
-        self.place = place
+    def __init__(self, backend: Backend, form: Form, structure: trees.Structure, state: list[Array]) -> None:
+        self.backend = backend
         self.form = form
         self.structure = structure
         self.state = state
@@ -86,25 +64,25 @@ class Store:
         """The names of the columns in each leaf's first frame."""
 
     @classmethod
-    def create(cls, place: Place, form: Form, structure: trees.Structure) -> Store:
+    def create(cls, backend: Backend, form: Form, structure: trees.Structure) -> Store:
         require_capacity(form.capacity, "capacity")
         shape = (geometry_of(form).words,)
         # Growth also copies unused bytes, which a GPU's sanitizer reports unless they were written once.
-        storage = place.full(shape, 0, INT32) if place.on_gpu else place.empty(shape, INT32)
-        return cls(place, form, structure, [place.full((HEADER_WORDS,), 0, INT32), storage])
+        storage = backend.full(shape, 0, INT32) if backend.on_gpu else backend.empty(shape, INT32)
+        return cls(backend, form, structure, [backend.full((HEADER_WORDS,), 0, INT32), storage])
 
     def enlarged(self, capacity: int) -> Store:
-        """A copy with more room."""
-        larger = self.create(self.place, self.form._replace(capacity=capacity), self.structure)
+        """Returns a copy with more room."""
+        larger = self.create(self.backend, self.form._replace(capacity=capacity), self.structure)
         larger._columns = self._columns
-        self.place.update(ADOPT, larger.state, self.state, (larger.form, self.form))
+        self.backend.update(ADOPT, larger.state, self.state, AdoptOptions(larger.form, self.form))
         return larger
 
     def batch(self, keys: Any, values: Any, mask: Any) -> Batch:
-        place, form = self.place, self.form
-        keys = place.take(keys, "keys", form.key_dtype)
+        backend, form = self.backend, self.form
+        keys = backend.asarray(keys, "keys", form.key_dtype)
         n = batch_length(keys)
-        mask = take_mask(place, mask, (n,))
+        mask = as_mask(backend, mask, (n,))
         if values is None:
             if form.leaves:
                 raise ValueError("values must be given, as this queue holds values; got None")
@@ -112,7 +90,7 @@ class Store:
         leaves = trees.flatten_like(values, self.structure, "values")
         for i, (shape, dtype) in enumerate(form.leaves):
             given = leaves[i]
-            leaf = leaves[i] = place.take(given, self._names[i], dtype)
+            leaf = leaves[i] = backend.asarray(given, self._names[i], dtype)
             if leaf.shape != (n, *shape):
                 raise ValueError(
                     f"{self._names[i]} must have shape {(n, *shape)}, one entry for each key; got {tuple(leaf.shape)}"
@@ -123,30 +101,29 @@ class Store:
 
     def push(self, batch: Batch) -> None:
         """Unless the form evicts, the entries must fit."""
-        self.place.update(PUSH, self.state, (batch.keys, batch.mask, *batch.leaves), self.form)
+        self.backend.update(PUSH, self.state, (batch.keys, batch.mask, *batch.leaves), self.form)
 
     def pop(self, n: Any, limit: Any = None) -> Popped:
-        place, dtype = self.place, self.form.key_dtype
-        if limit is None:
-            array, scalars = None, (0, 0)
-        elif is_literal(limit):
-            array, scalars = None, (1, scalar_bits(limit, dtype, "limit"))
-        else:
-            array, scalars = place.take(limit, "limit", dtype), (0, 0)
-        return self._popped(place.update(POP, self.state, (array,), (self.form, as_count(n, "n")), scalars))
+        backend, dtype = self.backend, self.form.key_dtype
+        by_value = limit is not None and is_literal(limit)
+        bits = scalar_bits(limit, dtype, "limit") if by_value else 0
+        array = None if limit is None or by_value else backend.asarray(limit, "limit", dtype)
+        options = PopOptions(self.form, as_count(n, "n"), True, by_value)
+        return self._popped(backend.update(POP, self.state, (array,), options, (bits,)))
 
     def peek(self, n: Any) -> Popped:
-        return self._popped(self.place.run(PEEK, (*self.state, None), (self.form, as_count(n, "n")), (0, 0)))
+        options = PopOptions(self.form, as_count(n, "n"), False)
+        return self._popped(self.backend.run(POP, (*self.state, None), options, (0,)))
 
     def _popped(self, outputs: list[Array]) -> Popped:
         return Popped(outputs[1], trees.unflatten(self.structure, outputs[2:]), outputs[0])
 
     def reset(self, overflowed: bool = False) -> None:
-        self.place.update(RESET, self.state, (), overflowed)
+        self.backend.update(RESET, self.state, (), overflowed)
 
     @property
     def size(self) -> Array:
-        return self.place.copy(self.place.view(self.state[0], self.place.index_dtype)[:1]).reshape(())
+        return self.backend.copy(self.backend.view(self.state[0], self.backend.index_dtype)[:1]).reshape(())
 
     @property
     def overflowed(self) -> Array:
@@ -164,21 +141,21 @@ def batch_length(keys: Array) -> Any:
     return keys.shape[0]
 
 
-def spec_of(value: Any, name: str, place: Place | None) -> Spec:
-    """Python numbers get the dtype that `place` gives them."""
-    if place is None or not is_literal(value):
-        place = place_of(value, name)
-    return place.spec(place.take(value, name))
+def spec_of(value: Any, name: str, backend: Backend | None) -> Spec:
+    """Python numbers get the dtype that `backend` gives them."""
+    if backend is None or not is_literal(value):
+        backend = backend_of(value, name)
+    return backend.spec(backend.asarray(value, name))
 
 
-def describe_values(tree: Any, name: str, batch_axes: int, place: Place | None) -> tuple[trees.Structure, Leaves]:
-    """The structure and the leaves of one entry's values, from an example with 0 or 1 batch axes."""
+def describe_values(tree: Any, name: str, batch_axes: int, backend: Backend | None) -> tuple[trees.Structure, Leaves]:
+    """Returns the structure and the leaves of one entry's values, from an example with 0 or 1 batch axes."""
     leaves, structure = trees.flatten(tree)
     if len(leaves) > MAX_LEAVES:
         raise ValueError(f"{name} may hold at most {MAX_LEAVES} arrays, got {len(leaves)}; stack some of them")
     described = []
     for leaf, leaf_name in zip(leaves, trees.leaf_names(structure, name), strict=True):
-        shape, dtype = spec_of(leaf, leaf_name, place)
+        shape, dtype = spec_of(leaf, leaf_name, backend)
         if dtype is not BOOL:
             require_numbers(dtype, leaf_name)
         described.append((shape[batch_axes:], dtype))

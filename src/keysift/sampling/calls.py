@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from keysift.arrays import Array
-from keysift.sampling.operation import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, TOKENS, run
+from keysift.backends import Array
+from keysift.sampling.ops import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, TOKENS, run
 
 
 def sample(

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.arrays import Array, Place, as_count, as_flag, is_literal, place_of, wants_check
+from keysift.backends import Array, Backend, as_count, as_flag, backend_of, is_literal, wants_check
 from keysift.core.dtypes import FLOAT64, INT64
-from keysift.selection.operations import GROUP_TOPK, ROW_TOPK
+from keysift.selection.ops import GROUP_TOPK, ROW_TOPK, Options
 
 
 class TopK(NamedTuple):
@@ -41,11 +41,13 @@ def segment_topk(row_ptr: Any, scores: Any, k: int, *, largest: bool = True, che
     >>> ks.segment_topk([0, 3, 4], [2.0, 9.0, 4.0, 7.0], 2).indices.tolist()
     [[1, 2], [3, -1]]
     """
-    place = place_of(scores, "scores")
-    scores = place.take(scores, "scores")
-    options = (as_count(k, "k"), as_flag(largest, "largest"), place.index_dtype, 0)
-    values, indices = place.run(ROW_TOPK, (_take_row_ptr(place, row_ptr, scores, check), scores, None), options)
-    return TopK(_with_gradient(place, values, scores, indices) if place.tracks_gradient(scores) else values, indices)
+    backend = backend_of(scores, "scores")
+    scores = backend.asarray(scores, "scores")
+    options = Options(as_count(k, "k"), as_flag(largest, "largest"), backend.index_dtype)
+    values, indices = backend.run(ROW_TOPK, (_take_row_ptr(backend, row_ptr, scores, check), scores, None), options)
+    return TopK(
+        _with_gradient(backend, values, scores, indices) if backend.tracks_gradient(scores) else values, indices
+    )
 
 
 def segment_topk_mask(row_ptr: Any, scores: Any, k: Any, *, largest: bool = True, check: bool | None = None) -> Array:
@@ -57,11 +59,11 @@ def segment_topk_mask(row_ptr: Any, scores: Any, k: Any, *, largest: bool = True
     >>> ks.segment_topk_mask([0, 3, 5], [2.0, 9.0, 4.0, 7.0, 1.0], [2, 1]).tolist()
     [False, True, True, True, False]
     """
-    place = place_of(scores, "scores")
-    scores = place.take(scores, "scores")
-    row_ptr = _take_row_ptr(place, row_ptr, scores, check)
-    k, row_k = _take_k(place, k, max(row_ptr.shape[0] - 1, 0) if row_ptr.ndim else 0)
-    return place.run(ROW_TOPK, (row_ptr, scores, row_k), (k, as_flag(largest, "largest"), None, 0))[0]
+    backend = backend_of(scores, "scores")
+    scores = backend.asarray(scores, "scores")
+    row_ptr = _take_row_ptr(backend, row_ptr, scores, check)
+    k, row_k = _take_k(backend, k, max(row_ptr.shape[0] - 1, 0) if row_ptr.ndim else 0)
+    return backend.run(ROW_TOPK, (row_ptr, scores, row_k), Options(k, as_flag(largest, "largest"), None))[0]
 
 
 def group_topk(
@@ -75,12 +77,14 @@ def group_topk(
     >>> ks.group_topk([1, 0, 1, -1, 1], [2.0, 9.0, 4.0, 7.0, 1.0], 2, num_groups=2).indices.tolist()
     [[1, -1], [2, 0]]
     """
-    place = place_of(scores, "scores")
-    scores = place.take(scores, "scores")
+    backend = backend_of(scores, "scores")
+    scores = backend.asarray(scores, "scores")
     num_groups = as_count(num_groups, "num_groups")
-    options = (as_count(k, "k"), as_flag(largest, "largest"), place.index_dtype, num_groups)
-    values, indices = place.run(GROUP_TOPK, (_take_groups(place, groups, num_groups, check), scores, None), options)
-    return TopK(_with_gradient(place, values, scores, indices) if place.tracks_gradient(scores) else values, indices)
+    options = Options(as_count(k, "k"), as_flag(largest, "largest"), backend.index_dtype, num_groups)
+    values, indices = backend.run(GROUP_TOPK, (_take_groups(backend, groups, num_groups, check), scores, None), options)
+    return TopK(
+        _with_gradient(backend, values, scores, indices) if backend.tracks_gradient(scores) else values, indices
+    )
 
 
 def group_topk_mask(
@@ -94,12 +98,12 @@ def group_topk_mask(
     >>> ks.group_topk_mask([1, 0, 1, -1, 1], [2.0, 9.0, 4.0, 7.0, 1.0], 1, num_groups=2).tolist()
     [False, True, True, False, False]
     """
-    place = place_of(scores, "scores")
-    scores = place.take(scores, "scores")
+    backend = backend_of(scores, "scores")
+    scores = backend.asarray(scores, "scores")
     num_groups = as_count(num_groups, "num_groups")
-    k, row_k = _take_k(place, k, num_groups)
-    inputs = (_take_groups(place, groups, num_groups, check), scores, row_k)
-    return place.run(GROUP_TOPK, inputs, (k, as_flag(largest, "largest"), None, num_groups))[0]
+    k, row_k = _take_k(backend, k, num_groups)
+    inputs = (_take_groups(backend, groups, num_groups, check), scores, row_k)
+    return backend.run(GROUP_TOPK, inputs, Options(k, as_flag(largest, "largest"), None, num_groups))[0]
 
 
 def topk(scores: Any, k: int, *, largest: bool = True) -> TopK:
@@ -110,36 +114,36 @@ def topk(scores: Any, k: int, *, largest: bool = True) -> TopK:
     >>> ks.topk([[1, 7, 7, 3], [4, 0, 2, 8]], 2).indices.tolist()
     [[1, 2], [3, 0]]
     """
-    place = place_of(scores, "scores")
-    scores = place.take(scores, "scores")
-    options = (as_count(k, "k"), as_flag(largest, "largest"), place.index_dtype, 0)
-    values, indices = place.run(ROW_TOPK, (None, scores, None), options)
-    if place.tracks_gradient(scores):
-        values = place.link_gradient(values, scores, indices, scores.ndim - 1)
+    backend = backend_of(scores, "scores")
+    scores = backend.asarray(scores, "scores")
+    options = Options(as_count(k, "k"), as_flag(largest, "largest"), backend.index_dtype)
+    values, indices = backend.run(ROW_TOPK, (None, scores, None), options)
+    if backend.tracks_gradient(scores):
+        values = backend.link_gradient(values, scores, indices, scores.ndim - 1)
     return TopK(values, indices)
 
 
-def _with_gradient(place: Place, values: Array, scores: Array, indices: Array) -> Array:
+def _with_gradient(backend: Backend, values: Array, scores: Array, indices: Array) -> Array:
     flat = (values.shape[0] * values.shape[1], *values.shape[2:])
-    return place.link_gradient(values.reshape(flat), scores, indices.reshape(flat), 0).reshape(values.shape)
+    return backend.link_gradient(values.reshape(flat), scores, indices.reshape(flat), 0).reshape(values.shape)
 
 
-def _take_k(place: Place, k: Any, rows: int) -> tuple[int, Array | None]:
+def _take_k(backend: Backend, k: Any, rows: int) -> tuple[int, Array | None]:
     """A mask's `k` as one integer, or as an array with one for each row."""
     if isinstance(k, list | tuple | range):
-        return 0, _take_integers(place, k, "k")
+        return 0, _take_integers(backend, k, "k")
     if is_literal(k) or not hasattr(k, "__array__"):
         return as_count(k, "k", sizes_memory=False), None
-    row_k = place.take(k, "k")
-    return 0, row_k if row_k.ndim else place.broadcast(row_k, (rows,))
+    row_k = backend.asarray(k, "k")
+    return 0, row_k if row_k.ndim else backend.broadcast(row_k, (rows,))
 
 
-def _take_integers(place: Place, value: Any, name: str) -> Array:
-    return place.take(value, name, INT64 if is_literal(value) else None)
+def _take_integers(backend: Backend, value: Any, name: str) -> Array:
+    return backend.asarray(value, name, INT64 if is_literal(value) else None)
 
 
-def _take_row_ptr(place: Place, row_ptr: Any, scores: Array, check: bool | None) -> Array:
-    taken = place.take(row_ptr, "row_ptr")
+def _take_row_ptr(backend: Backend, row_ptr: Any, scores: Array, check: bool | None) -> Array:
+    taken = backend.asarray(row_ptr, "row_ptr")
     if wants_check(check, row_ptr, "row_ptr") and (bounds := _to_check(row_ptr, "row_ptr")).size and scores.ndim:
         if bounds.dtype.kind == "f" and (at := _first(bounds != np.floor(bounds))) is not None:
             raise ValueError(f"row_ptr must hold whole numbers, got row_ptr[{at}] = {bounds[at]}")
@@ -152,9 +156,9 @@ def _take_row_ptr(place: Place, row_ptr: Any, scores: Array, check: bool | None)
     return taken
 
 
-def _take_groups(place: Place, groups: Any, num_groups: int, check: bool | None) -> Array:
-    taken = _take_integers(place, groups, "groups")
-    if wants_check(check, groups, "groups") and place.dtype(taken).is_integer:
+def _take_groups(backend: Backend, groups: Any, num_groups: int, check: bool | None) -> Array:
+    taken = _take_integers(backend, groups, "groups")
+    if wants_check(check, groups, "groups") and backend.dtype(taken).is_integer:
         ids = _to_check(groups, "groups")
         if ids.size and (ids.min().item() < -1 or ids.max().item() >= num_groups):
             at = int(ids.argmin() if ids.min().item() < -1 else ids.argmax())
@@ -166,12 +170,12 @@ def _take_groups(place: Place, groups: Any, num_groups: int, check: bool | None)
 
 def _to_check(value: Any, name: str) -> Any:
     """An argument's numbers in NumPy; none if it has a wrong shape or dtype, which the operation will report."""
-    place = place_of(value, name)
-    array = place.take(value, name)
-    dtype = place.dtype(array)
+    backend = backend_of(value, name)
+    array = backend.asarray(value, name)
+    dtype = backend.dtype(array)
     if array.ndim != 1 or not dtype.is_number:
         return np.empty(0)
-    return place.to_numpy(place.cast(array, FLOAT64) if dtype.is_float else array)
+    return backend.to_numpy(backend.cast(array, FLOAT64) if dtype.is_float else array)
 
 
 def _first(faults: Any) -> int | None:

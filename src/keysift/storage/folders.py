@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from keysift.arrays import Array, place_on
+from keysift.backends import Array, backend_on
 from keysift.core.dtypes import INT64
 from keysift.errors import FormatError
 from keysift.storage import files, settings, snapshot
@@ -112,19 +112,19 @@ def load_whole(folder: Path, device: Any) -> Any:
     """The checkpoint as one plain container."""
     from keysift.hashing import HashMap, Indexer
 
-    manifest, place = read_manifest(folder), place_on("torch", device)
-    whole = HashMap(**manifest.layout, device=place.device)
+    manifest, backend = read_manifest(folder), backend_on("torch", device)
+    whole = HashMap(**manifest.layout, device=backend.device)
     for piece in manifest.pieces:
-        whole.insert(*read_piece(folder, manifest, piece, place.device))
+        whole.insert(*read_piece(folder, manifest, piece, backend.device))
     require_count(folder, manifest, len(whole))
     loaded: Any = whole
     if manifest.container == "Indexer":
         layout = manifest.layout
-        loaded = Indexer(key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=place.device)
+        loaded = Indexer(key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=backend.device)
         if manifest.count:
             keys, ids = whole.items()
             require_count(folder, manifest, len(ids.unique()))
-            loaded.insert(place.select(keys, place.argsort(ids)))
+            loaded.insert(backend.select(keys, backend.argsort(ids)))
     if manifest.frozen:
         loaded.freeze()
     return loaded

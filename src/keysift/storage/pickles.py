@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-from keysift.arrays import place_on
+from keysift.backends import backend_on
 from keysift.core.dtypes import SIGNED, UNSIGNED
 from keysift.errors import FormatError
 from keysift.storage import snapshot
@@ -19,10 +19,10 @@ def reduce(container: Any, as_tensors: bool = True) -> tuple[Any, ...]:
     taken = snapshot.take(container)
     if as_tensors and taken.header["library"] == "torch" and taken.contents:
         # As tensors, so that `map_location` moves them. PyTorch cannot unpickle wide unsigned ones.
-        place, contents = container._place, dict(taken.contents)
-        unsigned = [name for name, tensor in contents.items() if place.dtype(tensor).kind == "u"]
+        backend, contents = container._backend, dict(taken.contents)
+        unsigned = [name for name, tensor in contents.items() if backend.dtype(tensor).kind == "u"]
         for name in unsigned:
-            contents[name] = place.view(contents[name], SIGNED[place.dtype(contents[name]).size])
+            contents[name] = backend.view(contents[name], SIGNED[backend.dtype(contents[name]).size])
         return rebuild, (json.dumps({**taken.header, "as_signed": unsigned}), contents)
     from safetensors.numpy import save
 
@@ -59,12 +59,12 @@ def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu")
         device = [*contents.values()][0].device  # noqa: RUF015 (`next` would raise StopIteration)
         if parsed["library"] != "torch":
             raise ValueError(f"it holds tensors, but names the library {parsed['library']}")
-    place = place_on("torch", device)
+    backend = backend_on("torch", device)
     with snapshot.reading("the pickle"):
-        taken = {name: place.take(tensor, name) for name, tensor in contents.items()}
+        taken = {name: backend.asarray(tensor, name) for name, tensor in contents.items()}
         for name in parsed.get("as_signed", ()):
-            taken[name] = place.view(taken[name], UNSIGNED[place.dtype(taken[name]).size])
-        return snapshot.restore(snapshot.Snapshot(parsed, taken), place)
+            taken[name] = backend.view(taken[name], UNSIGNED[backend.dtype(taken[name]).size])
+        return snapshot.restore(snapshot.Snapshot(parsed, taken), backend)
 
 
 def _allow(torch: Any) -> None:

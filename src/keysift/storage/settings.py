@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keysift.arrays import on_numpy, trees
+from keysift.backends import numpy as on_numpy
+from keysift.backends import trees
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.arrays import Array, Place, place_of, place_on
+from keysift.backends import Array, Backend, backend_of, backend_on
 from keysift.core import dtypes
 from keysift.errors import FormatError
 from keysift.storage import settings
@@ -53,22 +53,22 @@ def take(container: Any) -> Snapshot:
     return Snapshot(header, contents)
 
 
-def place_for(header: dict[str, Any], device: Any) -> Place | None:
+def backend_for(header: dict[str, Any], device: Any) -> Backend | None:
     """Where a snapshot is to be restored; `None` for a container that has no library yet."""
     if header["library"] is None and str(device) == "cpu":
         return None
-    return place_on(header["library"] or "numpy", device)
+    return backend_on(header["library"] or "numpy", device)
 
 
-def restore(snapshot: Snapshot, place: Place | None) -> Any:
-    """The container. The snapshot's arrays are in `place` already."""
+def restore(snapshot: Snapshot, backend: Backend | None) -> Any:
+    """The container. The snapshot's arrays are in `backend` already."""
     header, contents = snapshot
     name = header["container"]
     cls = getattr(importlib.import_module(_MODULES[name]), name.removeprefix("jax."))
     options = {key: settings.decode(value, header["library"]) for key, value in header["settings"].items()}
     if (options.get("capacity") or 0) > _MAX_CAPACITY:
         raise ValueError(f"no device holds a capacity of {options['capacity']}")
-    return cls._restore(options, contents, place)
+    return cls._restore(options, contents, backend)
 
 
 def parse_header(text: str | None, source: str) -> dict[str, Any]:
@@ -107,14 +107,14 @@ def to_tensors(snapshot: Snapshot) -> tuple[dict[str, NDArray[Any]], dict[str, s
     tensors, as_bytes = {}, {}
     for name in list(snapshot.contents):
         array = snapshot.contents.pop(name)
-        place = place_of(array, name)
-        dtype = place.dtype(array)
+        backend = backend_of(array, name)
+        dtype = backend.dtype(array)
         if dtype.kind == "o" or dtype is dtypes.BFLOAT16:
             as_bytes[name] = settings.encode(dtype)["dtype"]
-            if place.library == "jax":
-                place, array = place_on("numpy", "cpu"), place.to_numpy(array)
-            array = place.view(array.reshape(*array.shape, 1), dtypes.UINT8)
-        tensors[name] = np.asarray(place.to_numpy(array), order="C")
+            if backend.library == "jax":
+                backend, array = backend_on("numpy", "cpu"), backend.to_numpy(array)
+            array = backend.view(array.reshape(*array.shape, 1), dtypes.UINT8)
+        tensors[name] = np.asarray(backend.to_numpy(array), order="C")
     header = json.dumps({**snapshot.header, "as_bytes": as_bytes})
     return tensors, {"keysift": header, "crc32": _checksum(header, tensors)}
 
@@ -123,21 +123,21 @@ def from_tensors(tensors: dict[str, NDArray[Any]], metadata: dict[str, str], dev
     header = parse_header(metadata.get("keysift"), source)
     if metadata.get("crc32") != _checksum(metadata["keysift"], tensors):
         raise FormatError(f"{source} is damaged: its checksum does not match its contents")
-    place = place_for(header, device)
-    host = place if header["library"] == "torch" else place_on("numpy", "cpu")
+    backend = backend_for(header, device)
+    host = backend if header["library"] == "torch" else backend_on("numpy", "cpu")
     contents = {}
-    for name in list(tensors) if place and host else ():
-        assert place and host
-        array = host.take(tensors.pop(name), name)
+    for name in list(tensors) if backend and host else ():
+        assert backend and host
+        array = host.asarray(tensors.pop(name), name)
         with reading(source):
             if name in header["as_bytes"]:
                 dtype = settings.decode_dtype(header["as_bytes"][name], header["library"])
                 if array.shape[-1] != dtype.size or host.dtype(array) is not dtypes.UINT8:
                     raise ValueError(f"{name} does not hold the bytes of {dtype}")
                 array = host.view(array, dtype).reshape(array.shape[:-1])
-        contents[name] = place.take(array, name)
+        contents[name] = backend.asarray(array, name)
     with reading(source):
-        return restore(Snapshot(header, contents), place)
+        return restore(Snapshot(header, contents), backend)
 
 
 def _checksum(header: str, tensors: dict[str, NDArray[Any]]) -> str:

@@ -1,6 +1,11 @@
 // Types and small helpers that all device code uses. No outside header is available at run time.
 #pragma once
 
+// Declares the fields of a struct that a Python module describes; see headers.py.
+#define KS_FIELDS(family, Struct) KS_FIELDS_##family##_##Struct
+
+namespace ks {
+
 using i8 = signed char;
 using i16 = short;
 using i32 = int;
@@ -44,6 +49,11 @@ template <class To, class From> __device__ __forceinline__ To bit_cast(const Fro
 
 template <class T> __device__ constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+template <class T> __device__ __forceinline__ int bit_length(T value) {
+  if constexpr (sizeof(T) == 8) return 64 - __clzll(value);
+  else return 32 - __clz(value);
+}
+
 __device__ __forceinline__ int lane_index() { return threadIdx.x % WARP; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / WARP; }
 __device__ __forceinline__ u32 lanes_below() { return (1u << lane_index()) - 1; }
@@ -57,3 +67,5 @@ template <class T> __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 #endif
+
+}  // namespace ks

@@ -7,6 +7,8 @@
 #pragma once
 #include "cuda/include/merge_path.cuh"
 
+namespace ks {
+
 // Each thread puts its share of the merge of items[begin, middle) and items[middle, end) in their place.
 // Barriers part the reads from the writes.
 template <int ITEMS, class Item, class Less>
@@ -69,3 +71,5 @@ __device__ __forceinline__ void block_sort(Item* items, int count, Less less) {
   }
   __syncthreads();
 }
+
+}  // namespace ks

@@ -2,6 +2,8 @@
 #pragma once
 #include "cuda/include/base.cuh"
 
+namespace ks {
+
 __device__ __forceinline__ f32 to_f32(f32 x) { return x; }
 __device__ __forceinline__ f32 to_f32(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 
@@ -33,3 +35,5 @@ template <class T> __device__ __forceinline__ T from_f32(f32 x) {
     return x;
   }
 }
+
+}  // namespace ks

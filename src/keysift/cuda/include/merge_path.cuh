@@ -6,6 +6,8 @@
 #pragma once
 #include "cuda/include/base.cuh"
 
+namespace ks {
+
 // One thread's binary search.
 template <class Index, class A, class B, class Less>
 __device__ __forceinline__ Index merge_path(A a, Index a_count, B b, Index b_count, Index diagonal, Less less) {
@@ -116,3 +118,5 @@ template <class Item> class MergeCursor {
     }
   }
 };
+
+}  // namespace ks

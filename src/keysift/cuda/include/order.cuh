@@ -2,6 +2,8 @@
 #pragma once
 #include "cuda/include/base.cuh"
 
+namespace ks {
+
 // The bits of +inf; 0 for integers.
 template <class T> constexpr Bits<T> INFINITY_BITS = 0;
 template <> constexpr u16 INFINITY_BITS<f16> = 0x7c00;
@@ -13,21 +15,24 @@ template <class T> constexpr bool is_float = INFINITY_BITS<T> != 0;
 template <class T> constexpr bool is_unsigned = is_same<T, Bits<T>>;
 template <class T> constexpr Bits<T> SIGN_BIT = is_unsigned<T> ? 0 : Bits<T>(1) << (8 * sizeof(T) - 1);
 
-// An unsigned integer that compares as the element with these bits does. Its complement reverses the order.
+// Returns the sort key: an unsigned integer that compares as the element with these bits does.
+// Its complement reverses the order.
 template <class T> __device__ __forceinline__ Bits<T> ordered(Bits<T> bits) {
   using U = Bits<T>;
   if constexpr (is_float<T>) {
     U magnitude = bits & U(~SIGN_BIT<T>);
-    U rank = bits & SIGN_BIT<T> ? U(SIGN_BIT<T> - magnitude) : U(bits | SIGN_BIT<T>);
-    return magnitude > INFINITY_BITS<T> ? U(~U(0)) : rank;
+    U key = bits & SIGN_BIT<T> ? U(SIGN_BIT<T> - magnitude) : U(bits | SIGN_BIT<T>);
+    return magnitude > INFINITY_BITS<T> ? U(~U(0)) : key;
   } else {
     return bits ^ SIGN_BIT<T>;
   }
 }
 
 // The inverse of `ordered`, except that a zero comes back as 0.0 and a NaN as one fixed NaN.
-template <class T> __device__ __forceinline__ Bits<T> from_ordered(Bits<T> rank) {
+template <class T> __device__ __forceinline__ Bits<T> from_ordered(Bits<T> key) {
   using U = Bits<T>;
-  if constexpr (is_float<T>) return rank & SIGN_BIT<T> ? U(rank ^ SIGN_BIT<T>) : U(U(0) - rank);
-  else return rank ^ SIGN_BIT<T>;
+  if constexpr (is_float<T>) return key & SIGN_BIT<T> ? U(key ^ SIGN_BIT<T>) : U(U(0) - key);
+  else return key ^ SIGN_BIT<T>;
 }
+
+}  // namespace ks

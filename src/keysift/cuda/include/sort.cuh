@@ -6,8 +6,9 @@
 #pragma once
 #include "cuda/include/sync.cuh"
 #include "cuda/include/block_sort.cuh"
+#include "cuda/sort.py.cuh"
 
-constexpr int SORT_THREADS = 256;
+namespace ks {
 
 struct NoPayload {};
 
@@ -26,8 +27,7 @@ struct ByKey {
 };
 
 template <class Key, class Payload> struct SortColumns {
-  Key* keys;
-  Payload* payloads;
+  KS_FIELDS(cuda, SortColumns)
   static constexpr bool HAS_PAYLOADS = !is_same<Payload, NoPayload>;
 
   __device__ SortPair<Key, Payload> load(i64 at) const {
@@ -49,17 +49,18 @@ template <class Key, class Payload> struct SortColumns {
   }
 };
 
-struct SortRows {
-  i64 count, length;
-  const i64* live_lengths;
+template <class Key, class Payload> struct SortArguments {
+  using Columns = SortColumns<Key, Payload>;
+  KS_FIELDS(cuda, SortArguments)
 };
 
 // Calls `work(row_start, live_length, first, count)` for this block's share of the tiles that hold live pairs.
-template <int TILE, class Work> __device__ __forceinline__ void for_each_tile(SortRows rows, Work work) {
-  for (i64 row = blockIdx.y; row < rows.count; row += gridDim.y) {
-    const i64 live = rows.live_lengths ? min(rows.live_lengths[row], rows.length) : rows.length;
+template <int TILE, class Arguments, class Work>
+__device__ __forceinline__ void for_each_tile(const Arguments& sort, Work work) {
+  for (i64 row = blockIdx.y; row < sort.rows; row += gridDim.y) {
+    const i64 live = sort.live_lengths ? min(sort.live_lengths[row], sort.length) : sort.length;
     for (i64 first = i64(blockIdx.x) * TILE; first < live; first += i64(gridDim.x) * TILE) {
-      work(row * rows.length, live, first, int(min(live - first, i64(TILE))));
+      work(row * sort.length, live, first, int(min(live - first, i64(TILE))));
       __syncthreads();
     }
   }
@@ -75,13 +76,13 @@ __device__ __forceinline__ int passes_left(i64 run, i64 live) {
 // `input` may be `output`. Without input payloads, each key's is its position in the row.
 // Rows shorter than a tile may have fewer than SORT_THREADS threads.
 template <class Key, class Payload, int ITEMS>
-__global__ void __launch_bounds__(SORT_THREADS)
-sort_tiles(SortColumns<Key, Payload> input, SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare,
-           SortRows rows) {
+__global__ void __launch_bounds__(SORT_THREADS) sort_tiles(const SortArguments<Key, Payload> sort) {
+  const auto input = sort.input, output = sort.output, spare = sort.spare;
   constexpr int TILE = SORT_THREADS * ITEMS;
   auto* pairs = dynamic_shared<SortPair<Key, Payload>>();
-  release_next_kernel();
-  for_each_tile<TILE>(rows, [&](i64 row_start, i64 live, i64 first, int count) {
+  static_assert(sizeof(*pairs) == alignof(SortPair<Key, Payload>), "sort.py sizes the shared memory so");
+  pdl_launch_dependents();
+  for_each_tile<TILE>(sort, [&](i64 row_start, i64 live, i64 first, int count) {
 #pragma unroll
     for (int step = 0; step < ITEMS; ++step) {
       const int i = step * blockDim.x + threadIdx.x;
@@ -92,17 +93,18 @@ sort_tiles(SortColumns<Key, Payload> input, SortColumns<Key, Payload> output, So
   });
 }
 
-// Joins neighbouring runs of `TILE << pass` pairs.
+// Joins neighbouring runs of `TILE << doublings` pairs.
 template <class Key, class Payload, int ITEMS>
-__global__ void __launch_bounds__(SORT_THREADS)
-merge_runs(SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare, SortRows rows, i64 pass) {
+__global__ void __launch_bounds__(SORT_THREADS) merge_runs(const SortArguments<Key, Payload> sort) {
+  const auto output = sort.output, spare = sort.spare;
+  const i64 pass = sort.doublings;
   constexpr int TILE = SORT_THREADS * ITEMS;
   auto* pairs = dynamic_shared<SortPair<Key, Payload>>();
   __shared__ i64 splits[2];
   const i64 run = i64(TILE) << pass;
-  await_previous_kernel();
-  release_next_kernel();
-  for_each_tile<TILE>(rows, [&](i64 row_start, i64 live, i64 first, int count) {
+  pdl_wait();
+  pdl_launch_dependents();
+  for_each_tile<TILE>(sort, [&](i64 row_start, i64 live, i64 first, int count) {
     if (run >= live) return;
     const bool to_output = passes_left(run, live) % 2;
     const SortColumns<Key, Payload> source = to_output ? spare : output;
@@ -128,3 +130,5 @@ merge_runs(SortColumns<Key, Payload> output, SortColumns<Key, Payload> spare, So
     (to_output ? output : spare).store(row_start + first, pairs, count);
   });
 }
+
+}  // namespace ks

@@ -2,6 +2,8 @@
 #pragma once
 #include "cuda/include/base.cuh"
 
+namespace ks {
+
 #ifdef __CUDA_ARCH__
 // Call this in every loop that waits for another thread.
 __device__ __forceinline__ void spin() { asm volatile("" ::: "memory"); }
@@ -28,18 +30,18 @@ template <class T> __device__ __forceinline__ T* cluster_map(T* shared, int rank
   return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
 }
 
-// A kernel launched with `overlap` waits here until the previous one has ended and its writes are visible.
-__device__ __forceinline__ void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// A kernel launched with `pdl` waits here until the previous one has ended and its writes are visible.
+__device__ __forceinline__ void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Once every block has called this or ended, a next kernel launched with `overlap` may start.
-__device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Once every block has called this or ended, a next kernel launched with `pdl` may start.
+__device__ __forceinline__ void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 #elif defined(__CUDA_ARCH__)
 __device__ __forceinline__ int cluster_rank() { return 0; }
 __device__ __forceinline__ int cluster_size() { return 1; }
 __device__ __forceinline__ void cluster_sync() { __syncthreads(); }
 template <class T> __device__ __forceinline__ T* cluster_map(T* shared, int) { return shared; }
-__device__ __forceinline__ void await_previous_kernel() {}
-__device__ __forceinline__ void release_next_kernel() {}
+__device__ __forceinline__ void pdl_wait() {}
+__device__ __forceinline__ void pdl_launch_dependents() {}
 #endif
 
 // A barrier for all threads of a cooperative grid. `*barrier` starts as zero and needs no reset: the arrivals add up
@@ -54,3 +56,5 @@ __device__ __forceinline__ void grid_sync(u32* barrier) {
   }
   __syncthreads();
 }
+
+}  // namespace ks

@@ -1,0 +1,258 @@
+"""A backend is an array library on a device. Families handle arrays through one, and never import a library.
+
+All libraries' arrays also share `shape`, `ndim`, `reshape`, slicing, and comparisons of int32 and int64.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+from numpy.typing import NDArray
+
+from keysift.backends import columns, literals, remedies
+from keysift.core.dtypes import INT64, DType
+from keysift.core.operation import Buffer, Operation, Spec
+
+EMPTY_ADDRESS = 4096
+"""Stands for an array without elements whose library gives it address 0, which means "absent". It is never read."""
+
+Array: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Backend(ABC):
+    library: str
+    device: Any
+    on_gpu = False
+    index_dtype = INT64
+    compiles_scalars = False
+    """Whether each new value of an operation's scalars costs a compile, so that arrays are cheaper."""
+
+    # Arguments
+
+    def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        """An argument as a contiguous array here, converted to `dtype` without loss. It may be `value` itself.
+
+        Only its elements' own alignment is certain.
+        """
+        if literals.is_literal(value):
+            return self._from_literal(literals.to_array(value, name, dtype), name, dtype)
+        array = self._adopt(value, name)
+        if dtype is None or (given := self.dtype(array)) is dtype:
+            return array
+        if given.is_float and not dtype.is_float:
+            columns.refuse_nulls(value, name, dtype)
+        return self._convert(array, name, dtype)
+
+    def _convert(self, array: Array, name: str, dtype: DType | None) -> Array:
+        if dtype is None or (given := self.dtype(array)) is dtype:
+            return array
+        if not dtype.holds(given):
+            remedy = remedies.for_dtype(given.native, f"convert it to {dtype} first")
+            raise TypeError(f"{name} is {given}, which {dtype} cannot hold without loss; {remedy}")
+        return self.cast(array, dtype)
+
+    def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
+        """Like `asarray`, but evenly spaced rows stay where they are. Also gives the elements from row to row."""
+        array = self.asarray(value, name)
+        return array, array.shape[-1] if array.ndim else 1
+
+    def plain(self, array: Array, name: str) -> Array:
+        """Returns the plain array that one of this library stands for, in any layout. It is not fit for `run`."""
+        return array
+
+    def as_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
+        """Like `asarray`, for one seed or a `shape` of them, which may be the library's PRNG keys. Only for `run`."""
+        return self.asarray(value, name)
+
+    @abstractmethod
+    def _adopt(self, value: Any, name: str) -> Array:
+        """Any library's array as a contiguous one here, in its own dtype."""
+
+    def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
+        adopted = self._adopt(array, name)
+        return adopted if dtype is None else self.cast(adopted, dtype)
+
+    @abstractmethod
+    def dtype(self, array: Array) -> DType: ...
+
+    @abstractmethod
+    def native(self, dtype: DType) -> Any:
+        """The library's own object for a dtype."""
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(tuple(array.shape), self.dtype(array))
+
+    # Operations
+
+    @abstractmethod
+    def run(
+        self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
+    ) -> list[Array]:
+        """Run an operation on arrays from `asarray`, and return its new outputs. No gradient passes through it.
+
+        `options` is part of the key under which plans are cached; `scalars` (floats and signed 64-bit integers)
+        may change from call to call at no cost.
+        """
+
+    def update(
+        self,
+        operation: Operation,
+        state: list[Array],
+        inputs: Sequence[Array | None] = (),
+        options: Any = (),
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:
+        """Run an operation whose first inputs, `state`, it changes in place.
+
+        A library with immutable arrays replaces the list's entries instead, so keep the list and not its arrays.
+        """
+        return self.run(operation, (*state, *inputs), options, scalars)
+
+    # New arrays
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Uninitialised; aligned to 64 bytes on the CPU and to 256 on a GPU."""
+
+    @abstractmethod
+    def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        """Aligned as `empty` is. It does not wait."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: DType) -> Array:
+        """Convert by value, unchecked. It may return `array` itself."""
+
+    @abstractmethod
+    def view(self, array: Array, dtype: DType) -> Array:
+        """The same bits as another dtype. If the widths differ, the last axis changes its length."""
+
+    @abstractmethod
+    def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """Contiguous."""
+
+    @abstractmethod
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array: ...
+
+    @abstractmethod
+    def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array: ...
+
+    @abstractmethod
+    def select(self, array: Array, index: Array, axis: int = 0) -> Array:
+        """The slices of `array` at a flat list of valid positions along an axis. Differentiable."""
+
+    @abstractmethod
+    def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
+        """`table[rows] = values` for distinct rows, or `+=` for any; in place where arrays can change.
+
+        Returns the table. Differentiable.
+        """
+
+    def row_max(self, array: Array) -> Array:
+        """Returns the largest entries along the last axis, which stays with length 1."""
+        return array.max(-1, keepdims=True)
+
+    def ignoring_overflow(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which arithmetic on this library's arrays gives no warnings."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def argsort(self, array: Array) -> Array:
+        """The stable order of a flat array of signed integers."""
+
+    @abstractmethod
+    def nonzero(self, flags: Array) -> Array:
+        """The positions at which a flat bool array is true. Waits."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        """Waits. The result may share the array's memory."""
+
+    # Gradients
+
+    def tracks_gradient(self, array: Array) -> bool:
+        return False
+
+    def detach(self, array: Array) -> Array:
+        return array
+
+    def link_gradient(self, result: Array, source: Array, index: Array, axis: int) -> Array:
+        """`result`, made differentiable in `source`, from which an operation took it along an axis (0 or more).
+
+        `index` has the shape of `result`, or of its leading axes up to `axis`; `-1` marks padding.
+        """
+        return result
+
+    # The caller's circumstances
+
+    def is_traced(self, array: Array) -> bool:
+        """Whether the array stands for data that a compiler will supply later."""
+        return False
+
+    def is_capturing(self) -> bool:
+        """Whether the current stream is being captured in a CUDA graph."""
+        return False
+
+    def is_deterministic(self) -> bool:
+        """Whether the caller asked for floating-point sums in a fixed order."""
+        return False
+
+    @abstractmethod
+    def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
+        """A fresh (seed, offset) from a generator or the library's default one.
+
+        The seed is a signed 64-bit number; or a 0-d int64 array, where each replay of a graph must draw anew.
+        """
+
+    def wait_stream(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:
+        """Order the current stream after the one that last used `state()`. Returns the next call's `previous`."""
+        return None
+
+
+def untraced(function: Function) -> Function:
+    """Keeps Dynamo out of a function, without importing it."""
+    disabled: list[Any] = []
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+@untraced
+def run_on_host(
+    operation: Operation, options: Any, arrays: Sequence[Array | None], scalars: Sequence[Any], backend: Backend,
+    address: Callable[[Array], int],
+) -> list[Array]:  # fmt: skip
+    """`Backend.run` for arrays in host memory."""
+    specs = [None if array is None else backend.spec(array) for array in arrays]
+    results = operation.results(options, *specs)
+    outputs = [spec and backend.empty(*spec) for spec in results]
+    pairs = zip((*arrays, *outputs), (*specs, *results), strict=True)
+    operation.cpu(options, *[spec and Buffer(address(array), spec) for array, spec in pairs], *scalars)
+    return outputs
+
+
+def row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The elements from one row to the next, if rows are dense, evenly spaced and in rising order."""
+    if not shape or 0 in shape or (shape[-1] > 1 and strides[-1] != 1):
+        return None
+    axes = [(length, stride) for length, stride in zip(shape[:-1], strides[:-1], strict=True) if length > 1]
+    if any(outer != length * inner for (_, outer), (length, inner) in itertools.pairwise(axes)):
+        return None
+    stride = axes[-1][1] if axes else shape[-1]
+    return stride if stride >= 0 else None

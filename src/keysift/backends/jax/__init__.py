@@ -1,0 +1,1 @@
+"""JAX arrays, and the handlers through which XLA runs an operation."""

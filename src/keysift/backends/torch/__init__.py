@@ -1,0 +1,1 @@
+"""PyTorch tensors: eager, on a GPU and traced."""

@@ -1,0 +1,242 @@
+"""PyTorch tensors, on any supported device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from keysift.backends import numpy as on_numpy
+from keysift.backends import remedies
+from keysift.backends.base import Array, Backend, row_stride, run_on_host
+from keysift.backends.torch import memory as torch_memory
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
+
+_NATIVE = {dtype: getattr(torch, name) for name, dtype in dtypes.BY_NAME.items()}
+_DTYPES = {native: dtype for dtype, native in _NATIVE.items()}
+# PyTorch stores these but implements little for them, so they are moved as their signed twins.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def _signed(tensor: Array) -> Array:
+    twin = _SIGNED.get(tensor.dtype)
+    return tensor if twin is None else tensor.view(twin)
+
+
+def _like(tensor: Array, original: Array) -> Array:
+    return tensor if tensor.dtype == original.dtype else tensor.view(original.dtype)
+
+
+def _is_plain(tensor: Array) -> bool:
+    """The quick test that nearly every `torch.Tensor` passes; `torch_memory.as_plain` looks into the others.
+
+    Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
+    """
+    if is_dynamo_compiling():
+        return True
+    try:
+        has_memory = tensor.data_ptr() > 16 * tensor.storage_offset() or tensor.numel() == 0
+        return has_memory and not (tensor.is_neg() or tensor.is_nested)
+    except RuntimeError:
+        return False
+
+
+class TorchBackend(Backend):
+    """Tensors in host memory, and the base of the other PyTorch places."""
+
+    library = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        if type(value) is Tensor and value.device == self.device:
+            given = _DTYPES.get(value.dtype)
+            if given and (dtype is None or given is dtype) and _is_plain(value) and value.is_contiguous():
+                return value
+        return super().asarray(value, name, dtype)
+
+    def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
+        if type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value):
+            if value.is_contiguous():
+                return value, value.shape[-1] if value.ndim else 1
+            if (stride := row_stride(value.shape, value.stride())) is not None:
+                return value, stride
+        return super().as_rows(value, name)
+
+    def plain(self, array: Array, name: str) -> Array:
+        if is_dynamo_compiling():
+            return array
+        is_plain = type(array) in torch_memory.PLAIN_TYPES and not array.is_quantized and _is_plain(array)
+        return array if is_plain else torch_memory.as_plain(array, name)
+
+    def _adopt(self, value: Any, name: str) -> Array:
+        if not isinstance(value, Tensor):
+            return self._from_numpy(on_numpy.to_host(value, name), name)
+        backend_of(value, name)
+        return self.plain(value, name).to(self.device).resolve_conj().resolve_neg().contiguous()
+
+    def _from_numpy(self, array: NDArray[Any], name: str) -> Array:
+        native = getattr(torch, array.dtype.name, None)
+        if not isinstance(native, torch.dtype):
+            remedy = remedies.for_dtype(array.dtype, "convert it to a numeric dtype first")
+            raise TypeError(f"{name} is {array.dtype}, which PyTorch has no dtype for; {remedy}")
+        if array.size == 0:
+            return torch.empty(array.shape, dtype=native, device=self.device)
+        raw = (array if array.flags.writeable else array.copy()).reshape(-1).view(np.uint8)
+        return torch.from_numpy(raw).view(native).reshape(array.shape).to(self.device)
+
+    def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
+        if array.ndim == 0 and (given := on_numpy.dtype_of(array.dtype)).kind != "o":
+            return self.full((), array.item(), dtype or given)  # Unlike a copy from the host, this does not wait.
+        if dtype is dtypes.FLOAT16:  # PyTorch would round twice, through float32.
+            array = on_numpy.BACKEND.cast(array, dtype)
+        return super()._from_literal(array, name, dtype)
+
+    def dtype(self, array: Array) -> DType:
+        return _DTYPES.get(array.dtype) or dtypes.opaque(array.dtype, array.dtype.itemsize)
+
+    def native(self, dtype: DType) -> Any:
+        return _NATIVE.get(dtype) or getattr(torch, dtype.name)
+
+    def run(
+        self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
+    ) -> list[Array]:
+        return run_on_host(operation, options, inputs, scalars, self, torch_memory.address_of)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return torch.empty(shape, dtype=self.native(dtype), device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        if dtype.kind in "bo":
+            return torch.full(shape, value, dtype=self.native(dtype), device=self.device)
+        half = 1 << (8 * dtype.size - 1)
+        bits = (dtypes.encode(value, dtype) ^ half) - half
+        filled = torch.full(shape, bits, dtype=_NATIVE[dtypes.SIGNED[dtype.size]], device=self.device)
+        return filled.view(_NATIVE[dtype])
+
+    def copy(self, array: Array) -> Array:
+        return array.clone(memory_format=torch.contiguous_format)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.to(self.native(dtype))
+
+    def view(self, array: Array, dtype: DType) -> Array:
+        size = array.dtype.itemsize
+        if array.numel() == 0 and size != dtype.size:  # An empty tensor's strides may be ones that `view` refuses.
+            return self.empty((*array.shape[:-1], array.shape[-1] * size // dtype.size), dtype)
+        return array.view(self.native(dtype))
+
+    def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return array.expand(shape).contiguous()
+
+    def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        with torch.autocast(self.device.type, enabled=False):
+            return _like(torch.cat([_signed(array) for array in arrays], axis), arrays[0])
+
+    def where(self, condition: Array, chosen: Array, otherwise: Array) -> Array:
+        return _like(torch.where(condition, _signed(chosen), _signed(otherwise)), chosen)
+
+    def select(self, array: Array, index: Array, axis: int = 0) -> Array:
+        return _like(_signed(array).index_select(axis, index), array)
+
+    def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
+        _signed(table).index_put_((rows,), _signed(values), accumulate)
+        return table
+
+    def row_max(self, array: Array) -> Array:
+        return array.amax(-1, keepdim=True)
+
+    def argsort(self, array: Array) -> Array:
+        return torch.argsort(array, stable=True)
+
+    def nonzero(self, flags: Array) -> Array:
+        return flags.nonzero().reshape(-1)
+
+    def to_numpy(self, array: Array) -> NDArray[Any]:
+        host = array.detach().cpu().resolve_conj().resolve_neg()
+        if not host.is_floating_point() or host.dtype in (torch.float16, torch.float32, torch.float64):
+            return np.asarray(host.numpy())
+        dtype = self.dtype(host)
+        return np.asarray(host.view(_NATIVE[dtypes.SIGNED[dtype.size]]).numpy()).view(on_numpy.native_dtype(dtype))
+
+    def tracks_gradient(self, array: Array) -> bool:
+        if array.requires_grad and torch.is_grad_enabled():
+            return True
+        return bool(forward_ad._current_level >= 0 and array.is_floating_point())
+
+    def detach(self, array: Array) -> Array:
+        return array.detach()
+
+    def link_gradient(self, result: Array, source: Array, index: Array, axis: int) -> Array:
+        index = index.reshape(*index.shape, *[1] * (result.ndim - index.ndim)).long()
+        taken = source.gather(axis, index.clamp(min=0).expand(result.shape)) if source.shape[axis] else source.sum()
+        return torch.where(index >= 0, taken, result)
+
+    def is_deterministic(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())
+
+    def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
+        return int(self._seed_tensor(generator)), 0
+
+    def _seed_tensor(self, generator: Any) -> Array:
+        if generator is not None and not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator for PyTorch input, got {type(generator)}")
+        if generator is not None and generator.device.type != self.device.type:
+            raise ValueError(f"generator is on {generator.device}, but the input is on {self.device}")
+        return torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=self.device)
+
+
+def new_handle(number: int) -> Array:
+    with torch.inference_mode(False):
+        return torch.tensor([number], device="cpu")
+
+
+_backends: dict[torch.device, Backend] = {}
+
+
+def backend_of(tensor: Any, name: str) -> Backend:
+    return _backends.get(tensor.device) or _new_backend(tensor.device, name)
+
+
+def backend_on(device: Any) -> Backend:
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}') from error
+    except TypeError as error:
+        raise TypeError(f"device must be a string or a torch.device, got {type(device).__name__}") from error
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise RuntimeError(
+                f"device is {device}, but PyTorch sees no GPU. Install an NVIDIA driver and a CUDA build of PyTorch."
+            )
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        elif device.index >= torch.cuda.device_count():
+            raise ValueError(f"device is {device}, but there are {torch.cuda.device_count()} GPUs")
+    elif device.type == "cpu":
+        device = torch.device("cpu")
+    return _backends.get(device) or _new_backend(device, "device")
+
+
+def require_supported(device: torch.device, name: str) -> None:
+    if device.type != "cpu" and (device.type != "cuda" or torch.version.hip is not None):
+        raise ValueError(f"{name} is on {device}, which keysift does not support; use the CPU or an NVIDIA GPU")
+
+
+def _new_backend(device: torch.device, name: str) -> Backend:
+    require_supported(device, name)
+    if device.type == "cpu":
+        return _backends.setdefault(device, TorchBackend(device))
+    from keysift.backends.torch.cuda import TorchCudaBackend
+
+    return _backends.setdefault(device, TorchCudaBackend(device))

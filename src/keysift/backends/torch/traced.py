@@ -1,0 +1,141 @@
+"""PyTorch tensors under a tracer, where every operation becomes a call of one registered operator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from keysift.backends import literals
+from keysift.backends.base import Array
+from keysift.backends.torch import calls as torch_calls
+from keysift.backends.torch import eager as on_torch
+from keysift.backends.torch.eager import TorchBackend
+from keysift.core import dtypes
+from keysift.core.dtypes import DType
+from keysift.core.operation import Operation
+from keysift.errors import refuse_torchscript
+
+LIBRARY = torch.library.Library("keysift", "FRAGMENT")
+LIBRARY.define(f"run({torch_calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+
+
+def _run(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
+    backend = on_torch.backend_of(tensors[0], "input")
+    tensors = [backend.asarray(tensor, "an input") for tensor in tensors]
+    name, options, inputs, scalars = torch_calls.unpack(form, tensors, integers, floats)
+    return [output for output in backend.run(Operation.named[name], inputs, options, scalars) if output is not None]
+
+
+def _run_fake(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
+    backend = TorchBackend(tensors[0].device)
+    name, options, inputs, _ = torch_calls.unpack(form, tensors, integers, floats)
+    specs = [None if tensor is None else backend.spec(tensor) for tensor in inputs]
+    return [backend.empty(*spec) for spec in Operation.named[name].results(options, *specs) if spec is not None]
+
+
+def refuse_vmap(*arguments: Any) -> None:
+    raise TypeError("keysift cannot run under `torch.func.vmap`; call it outside, where it takes whole batches")
+
+
+LIBRARY.impl("run", refuse_vmap, "FuncTorchBatched")
+LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
+
+
+def is_recording() -> bool:
+    """Whether a tracer that watches operators, and so cannot see a kernel's launch, is at work in this thread.
+
+    Those are `torch.export`, `make_fx`, fake tensors and `torch.jit.trace`.
+    """
+    keys = torch._C._TorchDispatchModeKey
+    modes = (
+        *map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE)),
+        torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY),
+    )
+    return torch.jit.is_tracing() or any(mode is not None for mode in modes)
+
+
+def require_traceable(what: str) -> None:
+    """Raises under a tracer other than Dynamo, which can break its graph around such a call."""
+    if is_recording():
+        if torch.jit.is_tracing():
+            refuse_torchscript()
+        raise RuntimeError(f"{what} cannot be exported or traced; do that outside the traced function")
+
+
+class TracedTorchBackend(TorchBackend):
+    """Dynamo traces these methods, so they keep to what it can follow."""
+
+    def __init__(self, device: torch.device, name: str) -> None:
+        if torch.jit.is_tracing():
+            refuse_torchscript()
+        on_torch.require_supported(device, name)
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+
+    def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        value = list(value) if isinstance(value, range) else value
+        if isinstance(value, (int, float, list, tuple)):
+            return self._from_numbers(value, name, dtype)
+        tensor = torch.as_tensor(value).to(self.device).contiguous()
+        # Dynamo makes a 0-d array of a NumPy scalar, which may round.
+        if isinstance(value, np.ndarray) and value.ndim == 0 and dtype is not None and dtype.is_float:
+            return self.cast(tensor, dtype)
+        return self._convert(tensor, name, dtype)
+
+    def plain(self, array: Array, name: str) -> Array:
+        return array
+
+    def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
+        tensor = self.asarray(value, name)
+        return tensor, tensor.shape[-1] if tensor.ndim else 1
+
+    def _from_numbers(self, value: Any, name: str, dtype: DType | None) -> Array:
+        numbers = _flat(value)
+        if dtype is None:
+            whole = numbers and not any(isinstance(number, float) for number in numbers)
+            flags = whole and all(isinstance(number, bool) for number in numbers)
+            dtype = dtypes.BOOL if flags else dtypes.INT64 if whole else dtypes.FLOAT64
+        for number in () if dtype.is_float else numbers:
+            literals.require_fit(number, dtype, name)
+        return torch.tensor(value, dtype=self.native(dtype), device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        return torch.full(shape, value, dtype=self.native(dtype), device=self.device)
+
+    def run(
+        self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
+    ) -> list[Array]:
+        specs = operation.results(options, *[None if tensor is None else self.spec(tensor) for tensor in inputs])
+        outputs = list(torch.ops.keysift.run(*torch_calls.pack((operation.name, options, tuple(inputs), scalars))))
+        return [None if spec is None else outputs.pop(0) for spec in specs]
+
+    @torch._disable_dynamo  # Unlike `torch.compiler.disable`, it does not import Dynamo.
+    def update(
+        self,
+        operation: Operation,
+        state: list[Array],
+        inputs: Sequence[Array | None] = (),
+        options: Any = (),
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:
+        """Only calls that wait anyway get here, so this may break the graph."""
+        require_traceable("a call that waits for the GPU")
+        return on_torch.backend_on(self.device).update(operation, state, inputs, options, scalars)
+
+    def is_traced(self, array: Array) -> bool:
+        return True
+
+    def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
+        if generator is not None:
+            return self._seed_tensor(generator), 0
+        # Inductor's own `randint` is only right for ranges up to 2^32 or so.
+        halves = torch.randint(2**31, (2,), device=self.device)
+        return halves[0] << 32 | halves[1], 0
+
+
+def _flat(value: Any) -> list[Any]:
+    return [number for item in value for number in _flat(item)] if isinstance(value, (list, tuple)) else [value]

@@ -1,0 +1,1 @@
+"""Partitions a batch on the CPU."""

@@ -1,0 +1,1 @@
+"""Runs the operations on a table on the CPU."""

@@ -1,0 +1,254 @@
+"""CPU kernels that find, add, erase and move keys.
+
+`where` holds, for each position of a batch, `NONE`, or twice its cell plus one at the first occurrence of a new key.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from keysift.cpu import jit
+from keysift.cpu.intrinsics import leading_zeros, prefetch
+from keysift.cpu.memory import read, store, write
+from keysift.hashing.cpu import table as t
+from keysift.hashing.cpu.table import NONE, Batch, Source, Table
+from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SPARE_SLOTS
+from keysift.hashing.tuning import CPU_AHEAD as AHEAD
+from keysift.hashing.tuning import CPU_CHUNK as CHUNK
+
+Array = Any
+
+
+@jit.parallel
+def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, values: int, found: int) -> None:
+    begin, end = t.share(batch.size, part, parts)
+    tags, width, size = np.empty(2 * AHEAD, np.int64), table.value_width, table.value_size
+    for i in range(begin - AHEAD, end):
+        if i + AHEAD < end:
+            tag = tags[(i + AHEAD) % (2 * AHEAD)] = t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))
+            t.prefetch_slot(table, t.home(table, tag))
+        if i < begin:
+            continue
+        slot = t.find(table, tags[i % (2 * AHEAD)], t.key_at(table, batch.keys, i)) if t.has(batch, i) else NONE
+        if found:
+            store(found + i, np.uint8, slot != NONE)
+        if values and width == 0:
+            write(values, i, size, NONE if slot == NONE else t.row_in(table, slot))
+        elif values and slot == NONE:
+            for element in range(i * width, (i + 1) * width):
+                write(values, element, size, t.element_of(default, element, size))
+        elif values:
+            value = t.value_in(table, t.cell_of(table, slot))
+            for k in range(width):
+                write(values, i * width + k, size, read(value, k, size))
+
+
+@jit.parallel
+def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None, registers: Array) -> None:
+    """Makes a HyperLogLog sketch of the missing keys whose tags are zero in `sieve`, or without one of all keys."""
+    begin, end = t.share(batch.size, part, parts)
+    for i in range(begin, end):
+        key = t.key_at(table, batch.keys, i)
+        tag = t.tag_of(table, key)
+        register, rho = tag >> 52 & (SKETCH_REGISTERS - 1), leading_zeros(np.uint64(tag >> 20 & 0xFFFFFFFF)) - 31
+        if sieve is not None and tag & sieve:
+            continue
+        if rho <= registers[part, register] or not t.has(batch, i):
+            continue
+        if sieve is not None and t.find(table, tag, key) != NONE:
+            continue
+        registers[part, register] = rho
+
+
+@jit.parallel
+def deal(
+    part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array
+) -> None:
+    """Puts the tags of each chunk of a stretch into `where`, in runs by owner, so that each owner reads only its own.
+
+    An owner has a range of regions; masked keys come last. `order` gets their offsets in the chunk, and `runs[chunk]`,
+    which starts as zeros, where each owner's run begins. `where` and `order` start at position `begin` of the batch.
+    """
+    low, high = t.share(len(runs), part, parts)
+    nobody = runs.shape[1] - 2
+    tags, owners = np.empty(min(CHUNK, len(where)), np.int64), np.empty(min(CHUNK, len(where)), np.int64)
+    owners_of_region = (nobody << 32) // table.regions
+    for chunk in range(low, high):
+        start, length = chunk * CHUNK, min(CHUNK, len(where) - chunk * CHUNK)
+        for k in range(length):
+            tags[k] = t.tag_of(table, t.key_at(table, batch.keys, begin + start + k))
+            owner = t.region_of(table, tags[k]) * owners_of_region >> 32
+            owners[k] = owner if t.has(batch, begin + start + k) else nobody
+            runs[chunk, owners[k]] += 1
+        for owner in range(nobody + 1):
+            runs[chunk, owner + 1] += runs[chunk, owner]
+        for k in range(length - 1, -1, -1):
+            runs[chunk, owners[k]] -= 1
+            to = start + runs[chunk, owners[k]]
+            where[to], order[to] = NONE if owners[k] == nobody else tags[k], k
+
+
+@jit.parallel
+def claim(
+    part: int, parts: int, table: Table, batch: Batch, begin: int, where: Array, order: Array, runs: Array, room: int,
+    tallies: Array,
+) -> None:  # fmt: skip
+    """Each owner finds or takes the slots of its keys, in the batch's order, adding at most `room`.
+
+    Results replace the tags. A new key of a table with rows gets the provisional row `count + position`, and its first
+    occurrence has its slot in `where`. `tallies[part]` receives how many keys were added and turned away.
+    """
+    added = refused = 0
+    for chunk in range(len(runs)):
+        first, end = chunk * CHUNK + runs[chunk, part], chunk * CHUNK + runs[chunk, part + 1]
+        for turn in range(first - AHEAD, end):
+            if turn + AHEAD < end:
+                t.prefetch_slot(table, t.home(table, where[turn + AHEAD]))
+            if turn < first:
+                continue
+            tag, i = where[turn], begin + chunk * CHUNK + order[turn]
+            slot = t.probe(table, tag, t.key_at(table, batch.keys, i))
+            if t.tag_in(table, slot):
+                where[turn] = 2 * t.cell_of(table, slot)
+            elif added < room:
+                payload = ROW_BITS - table.old_count - i if table.in_rows else 0
+                t.take(table, slot, t.home(table, tag), t.stored(table, tag), payload)
+                where[turn] = 2 * slot + 1
+                added += 1
+            else:
+                where[turn] = NONE
+                refused += 1
+    tallies[part, 0], tallies[part, 1] = added, refused
+
+
+@jit.parallel
+def collect(part: int, parts: int, where: Array, order: Array) -> None:
+    """Puts each chunk back in the batch's order."""
+    low, high = t.share((len(where) + CHUNK - 1) // CHUNK, part, parts)
+    dealt = np.empty(min(CHUNK, len(where)), np.int64)
+    for start in range(low * CHUNK, high * CHUNK, CHUNK):
+        length = min(CHUNK, len(where) - start)
+        for k in range(length):
+            dealt[order[start + k]] = where[start + k]
+        for k in range(length):
+            where[start + k] = dealt[k]
+
+
+@jit.helper
+def is_fresh(where: int) -> Any:
+    return (where > 0) & (where & 1 == 1)
+
+
+@jit.parallel
+def count_fresh(part: int, parts: int, where: Array, counts: Array) -> None:
+    begin, end = t.share(len(where), part, parts)
+    fresh = 0
+    for entry in where[begin:end]:
+        fresh += is_fresh(entry)
+    counts[part] = fresh
+
+
+@jit.parallel
+def commit_rows(part: int, parts: int, table: Table, batch: Batch, where: Array, counts: Array) -> None:
+    """Gives first occurrences their final rows."""
+    begin, end = t.share(batch.size, part, parts)
+    row = table.old_count
+    for earlier in range(part):
+        row += counts[earlier]
+    for i in range(begin, end):
+        moved = row != table.old_count + i
+        if moved and i + AHEAD < end and is_fresh(where[i + AHEAD]):
+            t.prefetch_slot(table, where[i + AHEAD] >> 1)
+        if is_fresh(where[i]):
+            if moved:
+                t.set_payload(table, where[i] >> 1, ROW_BITS - row)
+            t.store_key(table, row, t.key_at(table, batch.keys, i))
+            where[i] = 2 * row + 1
+            row += 1
+
+
+@jit.parallel
+def follow_rows(part: int, parts: int, where: Array, count: int, ids: int, id_size: int, new: int) -> None:
+    """Later occurrences copy the row of the first, whose entry of `where` stays as it is. Outputs may be null."""
+    begin, end = t.share(len(where), part, parts)
+    for i in range(begin, end):
+        if i + AHEAD < end and where[i + AHEAD] >= 2 * count:
+            prefetch(where, (where[i + AHEAD] >> 1) - count)
+        if where[i] >= 2 * count and not is_fresh(where[i]):
+            where[i] = where[(where[i] >> 1) - count] - 1
+        if ids:
+            write(ids, i, id_size, where[i] >> 1)
+        if new:
+            store(new + i, np.uint8, is_fresh(where[i]))
+
+
+@jit.helper
+def _free_slot(table: Table, hole: int) -> None:
+    """Empties a slot, and places the run of taken slots around it anew, filters included."""
+    slot = hole
+    while slot < table.size and t.tag_in(table, t.step(table, slot, -1)):
+        slot = t.step(table, slot, -1)
+    while t.tag_in(table, slot):
+        tag, payload = t.tag_in(table, slot) & table.tag_bits, t.payload_in(table, slot)
+        t.set_slot(table, slot, 0, 0)
+        if slot != hole:
+            t.append(table, (slot & ~table.last_in_region) + (tag & table.last_in_region & -2), tag, payload)
+        slot = t.step(table, slot, 1)
+
+
+@jit.helper
+def _free_row(table: Table, hole: int, last: int) -> None:
+    """Moves the last row into a hole."""
+    if hole != last:
+        key = t.key_at(table, table.keys, last)
+        t.set_payload(table, t.probe(table, t.tag_of(table, key), key), ROW_BITS - hole)
+        t.store_key(table, hole, key)
+    for k in range(table.value_width):
+        write(t.value_in(table, hole), k, table.value_size, read(t.value_in(table, last), k, table.value_size))
+        write(t.value_in(table, last), k, table.value_size, 0)
+
+
+@jit.kernel
+def erase(table: Table, batch: Batch) -> int:
+    """Returns the new count."""
+    count = table.old_count
+    for i in range(batch.size):
+        if i + AHEAD < batch.size:
+            t.prefetch_slot(table, t.home(table, t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))))
+        key = t.key_at(table, batch.keys, i)
+        slot = t.probe(table, t.tag_of(table, key), key)
+        if t.has(batch, i) and t.tag_in(table, slot):
+            row = t.row_in(table, slot)
+            _free_slot(table, slot)
+            count -= 1
+            if table.in_rows:
+                _free_row(table, row, count)
+    return count
+
+
+@jit.parallel
+def rehash(part: int, parts: int, old: Table, new: Table, kept: int) -> None:
+    """A part fills a range of the new regions, whose entries are in a range of the old ones."""
+    low, high = t.share(new.regions, part, parts)
+    first, last = low * old.regions // new.regions, (high * old.regions - 1) // new.regions
+    for slot in range(first * REGION, min(old.size, (last + 1) * REGION)):
+        if t.tag_in(old, slot):
+            tag = t.whole_tag(old, slot)
+            if low <= t.region_of(new, tag) < high:
+                t.prefetch_slot(new, t.home(new, tag) + 2 * REGION)
+                t.append(new, t.home(new, tag), t.stored(new, tag), t.payload_in(old, slot) & kept)
+    for spare in range(SPARE_SLOTS if part == 0 else 0):
+        t.set_slot(new, new.size + spare, t.tag_in(old, old.size + spare), t.payload_in(old, old.size + spare) & kept)
+
+
+@jit.kernel
+def list_keys(table: Table, keys: int) -> None:
+    listed = 0
+    for slot in range(table.size + SPARE_SLOTS):
+        if t.tag_in(table, slot):
+            word = t.mix(t.whole_tag(table, slot), t.INVERSE_MULTIPLIER) ^ table.seed
+            for k in range(table.key_width):
+                write(t.key_at(table, keys, listed), k, table.key_size, word >> 8 * table.key_size * k)
+            listed += 1

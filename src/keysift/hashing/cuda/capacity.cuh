@@ -1,0 +1,72 @@
+// Exact overflow: a fixed table accepts the first new keys of a batch that fit. A scratch hash set finds the first
+// occurrence of each missing key, and a rank scan over those occurrences says which come within the room that is left.
+#pragma once
+#include "hashing/cuda/cooperative.cuh"
+
+namespace ks::hashing {
+
+// Returns the entry of `seen` for the key at position `i`. An entry holds `n - position` of its key's first occurrence
+// so far: once it is not zero, only positions with that same key replace it.
+template <class T>
+__device__ __forceinline__ i64 note_occurrence(const typename T::Batch& batch, i64 i, u64 tag, u32* seen) {
+  i64 n = batch.size;
+  u32 mine = n - i;
+  for (i64 entry = __umul64hi(tag, 2 * n);; entry = entry + 1 == 2 * n ? 0 : entry + 1) {
+    u32 other = __ldca(seen + entry);
+    if (!other) other = atomicCAS(seen + entry, 0u, mine);
+    if (!other) return entry;
+    if (T::same_key(batch[i], batch[n - other])) {
+      if (other < mine) atomicMax(seen + entry, mine);
+      return entry;
+    }
+  }
+}
+
+// Returns the batch with the new keys that do not fit masked out. It writes nothing to the table but `overflowed`.
+template <class T>
+__device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, const Call& call, typename T::Batch batch,
+                                                              const Scratch& scratch) {
+  i64 n = batch.size, room = table.rows - call.count;
+  if (!scratch.accepted || n <= room) return batch;
+
+  u32 missing = 0;
+  grid_stride(n, [&](i64 i) {
+    bool present = batch.has(i) && table.find(batch[i], T::tag_of(batch[i], call.seed)).slot != NONE;
+    scratch.accepted[i] = present;
+    missing += batch.has(i) && !present;
+  });
+  add_block_sum(&scratch.tallies->missing, missing);
+  call.sync();
+  if (i64(scratch.tallies->missing) <= room) return batch;
+
+  if (room > 0) {
+    auto waits = [&](i64 i) { return batch.has(i) && !scratch.accepted[i]; };
+    auto first_of = [&](i64 i) { return n - scratch.seen[scratch.where[i]]; };
+    grid_stride(2 * n, [&](i64 entry) { scratch.seen[entry] = 0; });
+    call.sync();
+    after_scouts(call, n, [&](i64 i, bool live) {
+      if (!live || !waits(i)) return;
+      scratch.where[i] = note_occurrence<T>(batch, i, T::tag_of(batch[i], call.seed), scratch.seen);
+    });
+    call.sync();
+    grid_stride_by_warp(0, n, [&](i64 i, bool live) {
+      u32 word = __ballot_sync(ALL_LANES, live && waits(i) && first_of(i) == i);
+      if (lane_index() == 0) scratch.firsts[i / WARP] = word;
+    });
+    call.sync();
+    Ranks ranks(call.barrier, scratch.firsts, n, scratch.ranks);
+    grid_stride(n, [&](i64 i) {
+      if (waits(i)) scratch.accepted[i] = ranks.total <= room || ranks.before(first_of(i)) < room;
+    });
+    call.sync();
+    if constexpr (T::IN_ROWS) {
+      grid_stride(ceil_div<i64>(n, WARP), [&](i64 word) { scratch.firsts[word] = 0; });
+      call.sync();
+    }
+    if (ranks.total <= room) return batch;
+  }
+  if (thread_in_grid() == 0) table.header->overflowed = 1;
+  return {batch.keys, scratch.accepted, n};
+}
+
+}  // namespace ks::hashing

@@ -1,0 +1,114 @@
+"""The operations on a table. The first input of each is the table's array. Its options are, or hold, the geometry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keysift.core.dtypes import BOOL, INT32, DType
+from keysift.core.operation import Operation, Spec
+from keysift.hashing.geometry import Geometry
+
+Results = list[Spec | None]
+LONGEST_WRITE = 2**32 - 2
+"""A mark holds a position in 32 bits."""
+
+
+class LookupOptions(NamedTuple):
+    geometry: Geometry
+    return_values: bool
+    return_found: bool
+
+
+class InsertOptions(NamedTuple):
+    geometry: Geometry
+    reduce: str
+    return_won: bool
+    deterministic: bool  # Floats are then added in the batch's order.
+
+
+class AssignIdsOptions(NamedTuple):
+    geometry: Geometry
+    return_new: bool
+
+
+class EstimateOptions(NamedTuple):
+    geometry: Geometry
+    index_dtype: DType
+
+
+class RehashOptions(NamedTuple):
+    old: Geometry
+    new: Geometry
+
+
+class ListOptions(NamedTuple):
+    geometry: Geometry
+    length: int
+
+
+def batch_shape(shape: tuple[int, ...], key_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape of `keys` without the axes of one key."""
+    axes = len(shape) - len(key_shape)
+    if axes < 0 or tuple(shape[axes:]) != key_shape:
+        raise ValueError(f"keys must end in the key shape {key_shape}, got shape {tuple(shape)}")
+    return tuple(shape[:axes])
+
+
+def _no_results(*arguments: Any) -> Results:
+    return []
+
+
+def _lookup_results(
+    options: LookupOptions, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None
+) -> Results:
+    schema = options.geometry.schema
+    batch = batch_shape(keys.shape, schema.key_shape)
+    values = Spec((*batch, *(schema.value_shape or ())), schema.value)
+    if default is not None and default.shape not in ((), schema.value_shape, values.shape):
+        raise ValueError(
+            f"default must be a scalar, one value {schema.value_shape} or one for each key {values.shape}, "
+            f"got shape {default.shape}"
+        )
+    return [values if options.return_values else None, Spec(batch, BOOL) if options.return_found else None]
+
+
+def _insert_results(options: InsertOptions, table: Spec, keys: Spec, mask: Spec | None, values: Spec | None) -> Results:
+    return [Spec(batch_shape(keys.shape, options.geometry.schema.key_shape), BOOL) if options.return_won else None]
+
+
+def _ids_results(options: AssignIdsOptions, table: Spec, keys: Spec, mask: Spec | None) -> Results:
+    batch = batch_shape(keys.shape, options.geometry.schema.key_shape)
+    return [Spec(batch, options.geometry.schema.value), Spec(batch, BOOL) if options.return_new else None]
+
+
+def _estimate_results(options: EstimateOptions, table: Spec, keys: Spec, mask: Spec | None) -> Results:
+    return [Spec((), options.index_dtype)]
+
+
+def _rehash_results(options: RehashOptions, table: Spec) -> Results:
+    return [Spec((options.new.offsets.end // INT32.size,), INT32)]
+
+
+def _list_results(options: ListOptions, table: Spec) -> Results:
+    return [Spec((options.length, *options.geometry.schema.key_shape), options.geometry.schema.key)]
+
+
+def _operation(name: str, results: Callable[..., Results], scalars: int = 0) -> Operation:
+    cpu, cuda = f"keysift.hashing.cpu.launchers:{name}", f"keysift.hashing.cuda.planners:plan_{name}"
+    return Operation(f"table_{name}", results, cpu=cpu, cuda=cuda, scalars=scalars)
+
+
+CLEAR = _operation("clear", _no_results, scalars=1)
+"""The scalar is the new seed."""
+LOOKUP = _operation("lookup", _lookup_results, scalars=1)
+"""The scalar has the bits of the default, if that is no array."""
+INSERT = _operation("insert", _insert_results, scalars=1)
+"""The scalar has the bits of the value, if that is no array."""
+ASSIGN_IDS = _operation("assign_ids", _ids_results)
+ERASE = _operation("erase", _no_results)
+ESTIMATE_SIZE = _operation("estimate_size", _estimate_results)
+"""Gives the count plus the batch's length if that is within the capacity, else `~estimate` of the count afterwards."""
+REHASH = _operation("rehash", _rehash_results)
+LIST_KEYS = _operation("list_keys", _list_results)
+"""Lists keys that are not wide. They ascend, unless they have a shape and are in host memory."""

@@ -1,0 +1,109 @@
+// Top-k in registers, by insertion sort or enumeration sort, for rows that are short or have few results.
+#pragma once
+#include "cuda/include/warp_sort.cuh"
+#include "selection/cuda/rows.cuh"
+
+namespace ks::selection {
+
+static_assert(SHORT_ROW <= WARP, "`rank_by_warp` gives a lane to each score");
+
+// One lane finds the K best among every STRIDE-th of the row's scores [start, length). Past those it sees the
+// worst possible score, which loses all ties and so takes the ranks that padding fills.
+template <int K, int STRIDE, class V>
+__device__ __forceinline__ ThreadTopK<KeyOf<V>, K> thread_topk(const Row<V>& row, int start, int length) {
+  using Score = typename V::Score;
+  constexpr int BATCH = STRIDE == 1 ? 2 : 4;
+  constexpr int FIRST_BATCH = STRIDE == 1 && K < 8 ? 12 : (K + BATCH - 1) / BATCH * BATCH;
+  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : REGISTER_ROW, UNROLL = K <= 8 ? 16 : 1;
+  const Score* const scores = V::HEADS ? nullptr : opaque(row.address(start));
+  ThreadTopK<KeyOf<V>, K> best;
+  Score batch[FIRST_BATCH];
+  const auto load = [&](int done, int count) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const int step = done + STRIDE * i;
+      batch[i] = step < length - start ? __ldg(V::HEADS ? row.address(start + step) : scores + step) : V::WORST_SCORE;
+    }
+  };
+
+  load(0, FIRST_BATCH);
+#pragma unroll
+  for (int i = 0; i < FIRST_BATCH; ++i) best.insert(row.key(batch[i]), STRIDE * i, min(i, K));
+#pragma unroll UNROLL
+  for (int done = STRIDE * FIRST_BATCH; done < LONGEST; done += STRIDE * BATCH) {
+    if (done >= length) break;
+    load(done, BATCH);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) best.insert(row.key(batch[i]), done + STRIDE * i, K);
+  }
+#pragma unroll
+  for (int j = 0; j < K; ++j) best.positions[j] += start;
+  return best;
+}
+
+// A warp does one row. Each result is the best of the lanes' first keys, and that lane then moves up its next.
+template <int K, class V> __device__ __forceinline__ void warp_topk(const Row<V>& row) {
+  auto best = thread_topk<K, WARP>(row, lane_index(), row.length);
+  u32 mine = 0;
+#pragma unroll
+  for (int rank = 0; rank < K; ++rank) {
+    const bool is_best = best.keys[0] == warp_reduce(best.keys[0], Min());
+    const u32 position = warp_reduce(is_best ? best.positions[0] : ~0u, Min());
+    if (lane_index() == rank) mine = position;
+    if (best.positions[0] != position) continue;
+#pragma unroll
+    for (int j = 0; j < K - 1 - rank; ++j) {
+      best.keys[j] = best.keys[j + 1];
+      best.positions[j] = best.positions[j + 1];
+    }
+  }
+  if constexpr (V::MASK) {
+    if (lane_index() < row.k) row.mark(mine);
+  } else {
+    if (lane_index() < K) row.write(lane_index(), mine);
+  }
+}
+
+// Writes the results of the lanes' rows, which are neighbours, by way of shared memory so as to fill whole lines.
+template <int WARPS, int K, class V>
+__device__ __forceinline__ void write_lanes(const Row<V>& row, const u32 (&positions)[K]) {
+  using Position = PositionOf<V>;
+  if constexpr (V::HEADS) {
+#pragma unroll
+    for (int j = 0; j < K; ++j) {
+      if (row.task < Position(row.job.tasks)) row.write(j, positions[j]);
+    }
+  } else {
+    __shared__ __align__(16) typename V::Score values[WARPS][WARP * K];
+    __shared__ __align__(16) typename Row<V>::Index indices[WARPS][WARP * K];
+    typename V::Score mine[K];
+#pragma unroll
+    for (int j = 0; j < K; ++j) mine[j] = row.value(positions[j]);
+#pragma unroll
+    for (int j = 0; j < K; ++j) indices[warp_index()][K * lane_index() + j] = row.index(positions[j]);
+#pragma unroll
+    for (int j = 0; j < K; ++j) values[warp_index()][K * lane_index() + j] = mine[j];
+    __syncwarp();
+    const Position first = (row.task - lane_index()) * K;
+#pragma unroll
+    for (int j = 0; j < K; ++j) {
+      const u32 i = WARP * j + lane_index();
+      if (first + i >= Position(row.job.tasks) * K) break;
+      row.store(row.job, first + i, values[warp_index()][i], indices[warp_index()][i]);
+    }
+  }
+}
+
+// A warp does one row, a score to a lane. The lanes past its end take the ranks that padding fills.
+template <class V> __device__ __forceinline__ void rank_by_warp(const Row<V>& row) {
+  const u32 lane = lane_index();
+  const u32 rank = rank_among_lanes(row.key(lane < row.length ? row.score(lane) : V::WORST_SCORE), row.length);
+  if constexpr (V::MASK) {
+    if (rank < row.k) row.mark(lane);
+  } else {
+    if (rank < PositionOf<V>(row.job.width)) row.write(rank, lane);
+    row.pad(WARP + lane, WARP);
+  }
+}
+
+}  // namespace ks::selection
