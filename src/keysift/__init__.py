@@ -1,6 +1,7 @@
 """Hash maps, merges, priority queues, top-k and sampling for PyTorch, NumPy and JAX, on GPU and CPU."""
 
 import importlib as _importlib
+import typing as _typing
 from types import FunctionType as _FunctionType
 from types import ModuleType as _ModuleType
 
@@ -48,9 +49,14 @@ for _public in map(globals().get, __all__):
     if isinstance(_public, _FunctionType):
         vars(_public)["__prepare_scriptable__"] = _refuse_torchscript
 
+if _typing.TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept every misspelt name.
+    from keysift import distributed as distributed
+    from keysift import jax as jax
+    from keysift import nn as nn
+else:
 
-def __getattr__(name: str) -> _ModuleType:
-    """These modules import their library, so they are loaded at first use."""
-    if name in ("distributed", "jax", "nn"):
-        return _importlib.import_module(f"keysift.{name}")
-    raise AttributeError(f"module 'keysift' has no attribute {name!r}")
+    def __getattr__(name: str) -> _ModuleType:
+        """These modules import their library, so they are loaded at first use."""
+        if name in ("distributed", "jax", "nn"):
+            return _importlib.import_module(f"keysift.{name}")
+        raise AttributeError(f"module 'keysift' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,7 +21,7 @@ __all__ = ["IdLookup", "SegmentTopK"]
 
 
 class SegmentTopK(torch.nn.Module):
-    """`segment_topk` as a module. It does not wait for the GPU.
+    """Runs `segment_topk` as a module. It does not wait for the GPU.
 
     >>> import torch
     >>> ks.nn.SegmentTopK(2)(torch.tensor([0, 3, 4]), torch.tensor([2.0, 9.0, 4.0, 7.0])).indices.tolist()
@@ -34,8 +34,11 @@ class SegmentTopK(torch.nn.Module):
         super().__init__()
         self.k = as_count(k, "k")
 
-    def forward(self, row_ptr: torch.Tensor, edge_scores: torch.Tensor) -> TopK:
+    def forward(self, row_ptr: torch.Tensor, edge_scores: torch.Tensor) -> TopK[torch.Tensor]:
         return segment_topk(row_ptr, edge_scores, self.k)
+
+    if TYPE_CHECKING:  # PyTorch types a module's call as `Any`.
+        __call__ = forward
 
     def extra_repr(self) -> str:
         return f"k={self.k}"
@@ -65,7 +68,7 @@ def _replace_keys(indexer: Indexer, keys: torch.Tensor) -> None:
 
 
 class IdLookup(torch.nn.Module):
-    """Raw ids to the rows of an `nn.Embedding(capacity + 1, d, padding_idx=capacity)`. It does not wait for the GPU.
+    """Maps raw ids to rows of an `nn.Embedding(capacity + 1, d, padding_idx=capacity)`. It does not wait for the GPU.
 
     Known ids always resolve. In training, unseen ids get the next free rows, where `admit` allows; in `eval()` none
     do. All others map to row `capacity`. `state_dict()` holds the attributes `keys` and `count`. They are copies, and
@@ -84,13 +87,13 @@ class IdLookup(torch.nn.Module):
 
     __prepare_scriptable__ = staticmethod(refuse_torchscript)
 
-    # Older pickles lack these.
+    # These attributes have class defaults because older pickles lack them.
     _on_meta = False
     """Whether the device is still open. The table waits on the CPU meanwhile."""
     _in_step = False
     """Whether the table has changed only in collective calls since the ranks took rank 0's."""
     _assigned: tuple[str, torch.Tensor] | None = None
-    """One of `keys` and `count`, until the other is assigned too."""
+    """This holds one of `keys` and `count` until the other is assigned too."""
 
     def __init__(self, capacity: int, *, key_dtype: Any = torch.int64, process_group: Any = None) -> None:
         super().__init__()
@@ -138,6 +141,9 @@ class IdLookup(torch.nn.Module):
         elif self.training:
             return self._rows(self._indexer.insert(ids))
         return self._rows(self._indexer.lookup(ids))
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _rows(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.where(ids < 0, self.capacity, ids)
@@ -219,7 +225,7 @@ class IdLookup(torch.nn.Module):
         self._in_step, self._assigned = False, None
 
     def _saved_keys(self, keys: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-        """The keys in use, once they are seen to fit and to be distinct."""
+        """Returns the keys in use, after checking that they fit and are distinct."""
         if keys.ndim != 1 or count.numel() != 1 or not 0 <= int(count) <= min(len(keys), self.capacity):
             raise ValueError(
                 f"a count of {count.tolist()} and keys of shape {tuple(keys.shape)} "

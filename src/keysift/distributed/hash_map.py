@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
+
+from torch import Tensor
+from typing_extensions import Unpack
 
 from keysift.backends import Array, Backend, as_flag, as_mask, is_empty_list
 from keysift.backends.base import untraced
 from keysift.core.dtypes import BOOL, FLOAT32
 from keysift.core.interrupts import atomic
+from keysift.core.typing import No, Reduce, Yes
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import Found, HashMap, arguments
+from keysift.hashing.hash_map import InsertKeywords
 from keysift.hashing.ops import batch_shape
 
 
@@ -43,12 +48,18 @@ class ShardedHashMap(Sharded):
         }
         super().__init__(group, capacity, grow, device, **layout)
 
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: No = False, **kw: Unpack[InsertKeywords]) -> None: ...
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: Yes, **kw: Unpack[InsertKeywords]) -> Tensor: ...
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: bool, **kw: Unpack[InsertKeywords]) -> Any: ...
     @untraced
     @atomic
     def insert(
-        self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
-    ) -> Array | None:
-        """As `HashMap.insert`. Each rank reduces its own batch first, so a key is sent once."""
+        self, keys: Any, values: Any, *, reduce: Reduce = "last", mask: Any = None, return_won: bool = False
+    ) -> Tensor | None:
+        """Do what `HashMap.insert` does. Each rank reduces its own batch first, so a key is sent once."""
         layout, backend = self._agree_on_layout(keys, values), self._backend_for(keys)
         with self._team.step(f"insert(reduce={reduce!r}, return_won={return_won!r})") as step:
             self._local._begin_write()
@@ -83,22 +94,22 @@ class ShardedHashMap(Sharded):
         sums.insert(keys, partial_sums, reduce="sum")
         self._local.insert(keys, sums.get(keys).to(old.dtype))
 
-    def get(self, keys: Any, default: Any = None) -> Array:
-        """As `HashMap.get`."""
+    def get(self, keys: Any, default: Any = None) -> Tensor:
+        """Do what `HashMap.get` does."""
         return self._find("get", keys, default)[0]
 
-    def find(self, keys: Any) -> Found:
-        """As `HashMap.find`."""
+    def find(self, keys: Any) -> Found[Tensor]:
+        """Do what `HashMap.find` does."""
         return Found(*self._find("find", keys, need_found=True))
 
-    def contains(self, keys: Any) -> Array:
-        """As `HashMap.contains`."""
+    def contains(self, keys: Any) -> Tensor:
+        """Do what `HashMap.contains` does."""
         return self._find("contains", keys, need_found=True)[1]
 
     @untraced
     @atomic
     def erase(self, keys: Any, *, mask: Any = None) -> None:
-        """As `HashMap.erase`."""
+        """Do what `HashMap.erase` does."""
         local, backend = self._local, self._backend_for(keys)
         with self._team.step("erase") as step:
             if not self._settled or local._key is None:
@@ -112,8 +123,8 @@ class ShardedHashMap(Sharded):
         return local.erase(route.send_keys())
 
     @untraced
-    def items(self) -> tuple[Array, Array]:
-        """All ranks' keys and values, by ascending key, on every rank."""
+    def items(self) -> tuple[Tensor, Tensor]:
+        """Return all ranks' keys and values, by ascending key, on every rank."""
         whole = HashMap(key_shape=self._local._key_shape)
         whole.insert(*self._gather_items("items"))
         keys, values = whole.items()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import torch
+from torch import Tensor
+from typing_extensions import Unpack
 
 from keysift.backends import Array, Backend, as_flag, as_mask
 from keysift.backends.base import untraced
 from keysift.core.dtypes import INT64
 from keysift.core.interrupts import atomic
+from keysift.core.typing import No, Yes
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.sharded import Sharded
 from keysift.hashing import HashMap, Indexer, arguments
+from keysift.hashing.indexer import IndexerKeywords
 from keysift.hashing.ops import batch_shape
 from keysift.hashing.unique import assign_ids_alone
 
@@ -44,10 +48,16 @@ class ShardedIndexer(Sharded):
         )
         """The keys again, sharded by id, for `decode`."""
 
+    @overload
+    def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> Tensor: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
     @untraced
     @atomic
-    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
-        """As `Indexer.insert`."""
+    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        """Do what `Indexer.insert` does."""
         layout, backend = self._agree_on_layout(keys, 0), self._backend_for(keys)
         key_shape = self._local._key_shape
         with self._team.step("insert") as step:
@@ -80,21 +90,21 @@ class ShardedIndexer(Sharded):
         added = torch.cat([claimed, claimed.new_zeros(1)])[numbers]
         return result, Indexer().insert(numbers, mask=added, return_new=True)[1]
 
-    def lookup(self, keys: Any) -> Array:
-        """As `Indexer.lookup`."""
+    def lookup(self, keys: Any) -> Tensor:
+        """Do what `Indexer.lookup` does."""
         return self._find("lookup", keys)[0]
 
     @untraced
-    def decode(self, ids: Any) -> Array:
-        """As `Indexer.decode`."""
+    def decode(self, ids: Any) -> Tensor:
+        """Do what `Indexer.decode` does."""
         backend = self._backend_for(ids)
         with self._team.step("decode"):
             ids = arguments.take_ids(backend, ids)
         return self._by_id.get(ids, default=0)
 
     @untraced
-    def keys(self) -> Array:
-        """All keys, by id, on every rank."""
+    def keys(self) -> Tensor:
+        """Return all keys, by id, on every rank."""
         keys, ids = self._gather_items("keys")
         return self._backend_for(keys).put_rows(torch.empty_like(keys), ids, keys, False)
 

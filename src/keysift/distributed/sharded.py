@@ -6,6 +6,7 @@ import math
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from keysift.backends import Array, Backend, as_count, as_flag, backend_on
 from keysift.backends.base import untraced
@@ -85,7 +86,7 @@ class Sharded:
                     raise ValueError(f"default must be a scalar, one value, or of shape {shape}; got {default.shape}")
             step.flag = need_found or default is not None
 
-        def answers(table: HashMap, keys: Array) -> Array:
+        def answers(table: HashMap, keys: Array) -> Tensor:
             return torch.cat(list(map(as_bytes, table.find(keys))), 1) if step.flag else table.get(keys)
 
         missing = None
@@ -102,7 +103,7 @@ class Sharded:
         return values, found
 
     def _gather_items(self, call: str) -> tuple[Array, Array]:
-        """All ranks' keys and values, in no particular order."""
+        """Return all ranks' keys and values, in no particular order."""
         local = self._local if self._settled else HashMap(**self._layout(), device=self._backend_for().device)
         keys, values = local.items()
         counts = self._team.counts(call, len(keys), keys.is_cuda)
@@ -134,12 +135,12 @@ class Sharded:
         return sum(self._team.counts("len", len(self._local)))
 
     @property
-    def size(self) -> Array:
+    def size(self) -> Tensor:
         """`len`, as a 0-d tensor. Collective."""
         return self._backend_for().full((), len(self), INT64)
 
     @property
-    def overflowed(self) -> Array:
+    def overflowed(self) -> Tensor:
         """False, as a 0-d tensor: a sharded container always grows. Does not wait."""
         return self._backend_for().full((), False, BOOL)
 

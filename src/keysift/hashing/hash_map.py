@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypedDict, overload
+
+from typing_extensions import NamedTuple, Unpack
 
 from keysift.backends import Array, Backend, as_dtype, as_flag, as_mask, columns, is_empty_list
 from keysift.container import reads, writes
 from keysift.core.dtypes import BOOL, DType
+from keysift.core.typing import A_co, No, Reduce, Yes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
@@ -14,23 +17,30 @@ from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
 
 
-class Found(NamedTuple):
-    """What `HashMap.find` returns.
+class Found(NamedTuple, Generic[A_co]):
+    """`HashMap.find` returns the values of its keys, and whether each key is present.
 
     >>> m = ks.HashMap()
     >>> m.insert([4], [40])
     >>> values, found = m.find([4, 5])
     """
 
-    values: Array
-    found: Array
+    values: A_co
+    found: A_co
+
+
+class InsertKeywords(TypedDict, total=False):
+    """The overloads of every map's `insert` share these keywords."""
+
+    reduce: Reduce
+    mask: Any
 
 
 class HashMap(KeyedContainer):
     """Maps keys to values, a batch at a time, as a loop over the batch would on a `dict`.
 
-    A key is a number, or an array of `key_shape`; a value is a number or an array. What the arguments leave open, the
-    first write settles. With `grow=True`, `capacity` is a hint. With `grow=False` it is exact: writes never wait for
+    A key is a number, or an array of `key_shape`; a value is a number or an array. The first write settles what the
+    arguments leave open. With `grow=True`, `capacity` is a hint. With `grow=False` it is exact: writes never wait for
     the GPU, and new keys that do not fit are turned away, which sets `overflowed`.
 
     >>> m = ks.HashMap()
@@ -61,9 +71,15 @@ class HashMap(KeyedContainer):
     def _schema(self, backend: Backend, key: DType) -> Schema:
         return Schema(key, self._key_shape, self._value or backend.index_dtype, self._value_shape or ())
 
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: No = False, **kw: Unpack[InsertKeywords]) -> None: ...
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: Yes, **kw: Unpack[InsertKeywords]) -> Array: ...
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: bool, **kw: Unpack[InsertKeywords]) -> Any: ...
     @writes
     def insert(
-        self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
+        self, keys: Any, values: Any, *, reduce: Reduce = "last", mask: Any = None, return_won: bool = False
     ) -> Array | None:
         """Store `values` under `keys`, where `mask` is true. Waits for the GPU only if the map may have to grow.
 
@@ -101,7 +117,7 @@ class HashMap(KeyedContainer):
 
     @reads
     def get(self, keys: Any, default: Any = None) -> Array:
-        """The values of `keys`. Does not wait for the GPU.
+        """Return the values of `keys`. Does not wait for the GPU.
 
         A missing key gives `default` (a scalar, one value, or one for each key); without it, -1 for signed integers,
         all ones for unsigned ones, NaN for floats and False for bools.
@@ -124,7 +140,7 @@ class HashMap(KeyedContainer):
 
     @reads
     def find(self, keys: Any) -> Found:
-        """The values of `keys`, as `get` gives them, and whether each is present. Does not wait for the GPU.
+        """Return the values of `keys`, as `get` gives them, and whether each is present. Does not wait for the GPU.
 
         >>> m = ks.HashMap()
         >>> m.insert([4, 6], [40, -1])
@@ -138,7 +154,7 @@ class HashMap(KeyedContainer):
 
     @reads
     def contains(self, keys: Any) -> Array:
-        """Whether each key is present. Does not wait for the GPU.
+        """Return whether each key is present. Does not wait for the GPU.
 
         >>> ks.HashMap().contains([4]).tolist()
         [False]
@@ -167,7 +183,7 @@ class HashMap(KeyedContainer):
 
     @reads
     def items(self) -> tuple[Array, Array]:
-        """All keys and their values, by ascending key. Waits for the GPU.
+        """Return all keys and their values, by ascending key. Waits for the GPU.
 
         >>> m = ks.HashMap()
         >>> m.insert([6, 4], [60, 40])

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypedDict, overload
+
+from typing_extensions import Unpack
 
 from keysift.backends import Array, Backend, as_flag, as_mask, columns, is_empty_list, is_literal
 from keysift.container import reads, writes
 from keysift.core.dtypes import BOOL, DType
+from keysift.core.typing import No, Yes
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
@@ -15,10 +18,16 @@ from keysift.hashing.ops import batch_shape
 from keysift.hashing.unique import assign_ids_alone
 
 
+class IndexerKeywords(TypedDict, total=False):
+    """The overloads of every indexer's `insert` share these keywords."""
+
+    mask: Any
+
+
 class Indexer(KeyedContainer):
     """Gives keys the ids 0, 1, 2, … in order of first appearance, so that they can index the rows of an array.
 
-    A key is a number, or an array of `key_shape`. What the arguments leave open, the first write settles. With
+    A key is a number, or an array of `key_shape`. The first write settles what the arguments leave open. With
     `grow=True`, `capacity` is a hint. With `grow=False` it is exact: writes never wait for the GPU, and new keys that
     do not fit are turned away, which sets `overflowed`.
 
@@ -42,9 +51,15 @@ class Indexer(KeyedContainer):
     def _schema(self, backend: Backend, key: DType) -> Schema:
         return Schema(key, self._key_shape, backend.index_dtype, None)
 
+    @overload
+    def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> Array: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Array, Array]: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
     @writes
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
-        """The ids of `keys`, which new ones receive now. Waits for the GPU only if the indexer may have to grow.
+        """Return the ids of `keys`, and give new keys theirs. Waits for the GPU only if the indexer may have to grow.
 
         Keys that are masked out or turned away get -1. With `return_new`, the result is `(ids, new)`, where `new` is
         true at the first occurrence of each key that this call added.
@@ -71,7 +86,7 @@ class Indexer(KeyedContainer):
 
     @reads
     def lookup(self, keys: Any) -> Array:
-        """The ids of `keys`; -1 for unknown ones. Does not wait for the GPU.
+        """Return the ids of `keys`, with -1 for unknown ones. Does not wait for the GPU.
 
         >>> ix = ks.Indexer()
         >>> ids = ix.insert([70, 10])
@@ -83,7 +98,7 @@ class Indexer(KeyedContainer):
 
     @reads
     def keys(self) -> Array:
-        """All keys, by id. Waits for the GPU.
+        """Return all keys, by id. Waits for the GPU.
 
         >>> ix = ks.Indexer()
         >>> ids = ix.insert([70, 10, 70])
@@ -95,7 +110,7 @@ class Indexer(KeyedContainer):
 
     @reads
     def decode(self, ids: Any) -> Array:
-        """The keys of `ids`; zeros where an id has none. Does not wait for the GPU.
+        """Return the keys of `ids`, with zeros where an id has none. Does not wait for the GPU.
 
         >>> ix = ks.Indexer()
         >>> ids = ix.insert([70, 10])
@@ -107,7 +122,7 @@ class Indexer(KeyedContainer):
 
     @writes
     def index_put_(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
-        """`table[self.insert(keys)] = values`, or `+=` with `accumulate`; returns `table`. Waits for the GPU.
+        """Do `table[self.insert(keys)] = values`, or `+=` with `accumulate`, and return `table`. Waits for the GPU.
 
         Of equal keys the last wins, and keys that are turned away are skipped. Differentiable in `table` and `values`.
         A JAX array cannot change, so there the result is a new one.
@@ -129,7 +144,7 @@ class Indexer(KeyedContainer):
         return rows.put(home, table, self._assign_ids(backend, taken)[0], values, accumulate)
 
     def _rows_needed(self, backend: Backend, keys: Array, n: int, enough: int) -> int:
-        """One more than the highest id that inserting `keys` would give; or a bound on it, if that is `enough`."""
+        """Returns how many rows the ids of `keys` would need, or an upper bound if that is at most `enough`."""
         count = len(self)
         most = count + n if self._grow else min(count + n, self._capacity)
         if most <= enough or n == 0:
@@ -140,7 +155,7 @@ class Indexer(KeyedContainer):
 
     @writes
     def index_put(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
-        """`index_put_` on a copy of `table`. Waits for the GPU.
+        """Do `index_put_` on a copy of `table`, and return the copy. Waits for the GPU.
 
         >>> ks.Indexer().index_put(np.zeros(3), [70, 10, 70], [1.0, 2.0, 3.0]).tolist()
         [3.0, 2.0, 0.0]
@@ -152,7 +167,7 @@ class Indexer(KeyedContainer):
 
     @reads
     def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
-        """The slices of `table` at the ids of `keys` along `dim`, whose axis the batch's shape replaces.
+        """Return the slices of `table` at the ids of `keys` along `dim`, whose axis the batch's shape replaces.
 
         Without `default`, it waits for the GPU and an unknown key is a `KeyError`. With it, it does not wait, and
         `default` stands for unknown keys and for ids past the table's end. Differentiable in `table`.

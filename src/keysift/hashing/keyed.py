@@ -1,4 +1,4 @@
-"""What HashMap and Indexer share: a table that appears with the first write, grows, and freezes."""
+"""HashMap and Indexer share this base class. Its table appears with the first write, grows, and freezes."""
 
 from __future__ import annotations
 
@@ -26,17 +26,17 @@ class KeyedContainer(Container):
         self._key_shape = as_item_shape(key_shape, "key_shape")
         self._table: Table | None = None
         self._bound = 0
-        """At least the count of a growing table."""
+        """A growing table holds at most this many entries. The host knows the bound without waiting."""
         self._frozen = False
 
     # For subclasses
 
     @abstractmethod
     def _schema(self, backend: Backend, key: DType) -> Schema:
-        """What is settled so far, with a guess for the rest."""
+        """Returns the dtypes and shapes that are settled so far, with a guess for the rest."""
 
     def _allocate_early(self) -> None:
-        """A first write can only be captured if its table exists."""
+        """Allocates the table if the backend and key dtype are known, so that the first write can be captured."""
         if self._backend is not None and self._key is not None:
             self._table = Table.create(
                 self._backend, self._schema(self._backend, self._key), self._capacity, not self._grow
@@ -48,7 +48,7 @@ class KeyedContainer(Container):
         self._refuse_capture()
 
     def _table_for(self, backend: Backend, schema: Schema, keys: Array, mask: Array | None, n: int) -> Table:
-        """A table with room for a write. If it is the first, `_adopt` it once the write is through."""
+        """Returns a table with room for `n` more keys. The caller passes it to `_adopt` once the write succeeds."""
         table = self._table
         if table is None or table.schema != schema:
             if backend.is_capturing():
@@ -72,7 +72,7 @@ class KeyedContainer(Container):
             self._settle(table.backend)
 
     def _queries(self, keys: Any) -> tuple[Table, Array, Array | None]:
-        """The table to read, the keys in its dtype, and a mask of those that it could hold."""
+        """Returns the table to read, the keys in its dtype, and a mask of those that it could hold."""
         table = self._table
         if table is None:
             backend = self._backend_for(keys, "keys")
@@ -81,7 +81,7 @@ class KeyedContainer(Container):
         return table, *take_queries(table.backend, keys, table.schema.key, self._key_shape)
 
     def _empty_table(self, backend: Backend | None = None, key: DType | None = None) -> Table:
-        """A stand-in, for reads before the first write."""
+        """Returns an empty table that answers reads before the first write."""
         backend = backend or self._idle_place()
         return Table.create(backend, self._schema(backend, key or self._key or backend.index_dtype), 0)
 
@@ -122,7 +122,7 @@ class KeyedContainer(Container):
         self._capacity = capacity
 
     def _finish_restoring(self, settings: dict[str, Any], count: int) -> None:
-        """After the saved entries were inserted."""
+        """Checks the count of the restored entries, and restores `overflowed` and `frozen`."""
         if len(self) != count:
             raise ValueError(f"of {count} saved keys only {len(self)} are distinct and within the capacity")
         if settings["overflowed"]:
@@ -201,7 +201,7 @@ class KeyedContainer(Container):
         self._refuse_moving("reserve")
         table = self._table
         if self._grow:
-            self._bound = len(self)  # So that writes within `n` do not wait.
+            self._bound = len(self)  # With an exact bound, writes within `n` do not wait.
         if table is not None and n > (table.geometry.capacity if self._grow else self._capacity):
             self._table = table.rebuilt(for_writing(table.schema, max(n, self._bound), not self._grow))
         self._capacity = max(self._capacity, n)

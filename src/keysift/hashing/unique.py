@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from keysift.backends import Array, Backend, as_flag, backend_of
 from keysift.backends.base import untraced
+from keysift.core.typing import A, Like, No, Shape, Yes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
 from keysift.hashing.ops import batch_shape
@@ -15,7 +16,7 @@ from keysift.hashing.table import Table
 def assign_ids_alone(
     backend: Backend, keys: Array, key_shape: tuple[int, ...], mask: Array | None = None, return_new: bool = False
 ) -> tuple[Table, Array, Array | None]:
-    """Returns a new table of these keys alone, their ids, and `new`."""
+    """Returns a new table that holds only these keys, their ids, and on request the mask of first occurrences."""
     n = arguments.length_of_write(batch_shape(keys.shape, key_shape))
     empty = Table.create(backend, Schema(backend.dtype(keys), key_shape, backend.index_dtype, None), 0)
     table = empty.with_room(keys, mask, n)[0] if n > empty.geometry.capacity else empty
@@ -23,6 +24,31 @@ def assign_ids_alone(
     return table, ids, new
 
 
+@overload
+def unique(
+    keys: Like[A], *, return_index: No = ..., return_inverse: No = ..., return_counts: No = ..., key_shape: Shape = ()
+) -> A: ...
+@overload
+def unique(
+    keys: Like[A], *, return_index: Yes, return_inverse: bool = ..., return_counts: bool = ..., key_shape: Shape = ()
+) -> tuple[A, ...]: ...
+@overload
+def unique(
+    keys: Like[A], *, return_index: bool = ..., return_inverse: Yes, return_counts: bool = ..., key_shape: Shape = ()
+) -> tuple[A, ...]: ...
+@overload
+def unique(
+    keys: Like[A], *, return_index: bool = ..., return_inverse: bool = ..., return_counts: Yes, key_shape: Shape = ()
+) -> tuple[A, ...]: ...
+@overload
+def unique(
+    keys: Like[Any],
+    *,
+    return_index: bool = ...,
+    return_inverse: bool = ...,
+    return_counts: bool = ...,
+    key_shape: Shape = (),
+) -> Any: ...
 @untraced
 def unique(
     keys: Any,
@@ -30,9 +56,9 @@ def unique(
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    key_shape: tuple[int, ...] = (),
+    key_shape: Shape = (),
 ) -> Array | tuple[Array, ...]:
-    """`numpy.unique` in order of first appearance, by hashing. Waits for the GPU.
+    """Return the distinct keys as `numpy.unique` does, but in order of first appearance. Waits for the GPU.
 
     The result is the distinct keys, followed by what is asked for: the flat position of each one's first occurrence,
     the ids of `keys` in the batch's shape, and how often each occurs. With `key_shape`, the last axes are one key.

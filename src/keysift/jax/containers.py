@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
+
+from jax import Array
+from typing_extensions import Unpack
 
 from keysift import hashing, queueing
-from keysift.backends import Array, trees
+from keysift.backends import trees
 from keysift.backends.jax import backend as on_jax
+from keysift.core.typing import No, Reduce, Yes
+from keysift.hashing.hash_map import InsertKeywords
+from keysift.hashing.indexer import IndexerKeywords
 from keysift.jax.pytree import Immutable
 
 
@@ -36,31 +42,39 @@ class HashMap(Immutable):
         shapes = {"key_shape": key_shape, "value_shape": () if value_shape is None else value_shape}
         self._create(capacity, key_dtype=key_dtype, value_dtype=value_dtype, **shapes)
 
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: No = False, **kw: Unpack[InsertKeywords]) -> HashMap: ...
+    @overload
     def insert(
-        self, keys: Any, values: Any, *, reduce: str = "last", mask: Any = None, return_won: bool = False
+        self, keys: Any, values: Any, *, return_won: Yes, **kw: Unpack[InsertKeywords]
+    ) -> tuple[HashMap, Array]: ...
+    @overload
+    def insert(self, keys: Any, values: Any, *, return_won: bool, **kw: Unpack[InsertKeywords]) -> Any: ...
+    def insert(
+        self, keys: Any, values: Any, *, reduce: Reduce = "last", mask: Any = None, return_won: bool = False
     ) -> Any:
-        """The new map, or `(map, won)`."""
+        """Return the new map, or with `return_won` the pair `(map, won)`."""
         changed, won = self._write("insert", keys, values, reduce=reduce, mask=mask, return_won=return_won)
         return (changed, won) if return_won else changed
 
     def erase(self, keys: Any, *, mask: Any = None) -> HashMap:
-        """The map without `keys`."""
+        """Return the map without `keys`."""
         return self._write("erase", keys, mask=mask)[0]
 
     def get(self, keys: Any, default: Any = None) -> Array:
-        """The values of `keys`."""
+        """Return the values of `keys`."""
         return self._read("get", keys, default)
 
-    def find(self, keys: Any) -> hashing.Found:
-        """The values of `keys`, and whether each is present."""
+    def find(self, keys: Any) -> hashing.Found[Array]:
+        """Return the values of `keys`, and whether each is present."""
         return hashing.Found(*self._read("find", keys))
 
     def contains(self, keys: Any) -> Array:
-        """Whether each key is present."""
+        """Return whether each key is present."""
         return self._read("contains", keys)
 
     def items(self) -> tuple[Array, Array]:
-        """All keys and their values, by ascending key. Waits for the GPU, and so cannot be traced."""
+        """Return all keys and their values, by ascending key. Waits for the GPU, and so cannot be traced."""
         keys, values = self._open().items()
         return keys, values
 
@@ -79,25 +93,31 @@ class Indexer(Immutable):
     def __init__(self, capacity: int, *, key_dtype: Any, key_shape: tuple[int, ...] = ()) -> None:
         self._create(capacity, key_dtype=key_dtype, key_shape=key_shape)
 
+    @overload
+    def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> tuple[Indexer, Array]: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Indexer, Array, Array]: ...
+    @overload
+    def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> tuple[Any, ...]:
-        """`(indexer, ids)`, or `(indexer, ids, new)`."""
+        """Return `(indexer, ids)`, or with `return_new` `(indexer, ids, new)`."""
         changed, result = self._write("insert", keys, mask=mask, return_new=return_new)
         return (changed, *result) if return_new else (changed, result)
 
     def lookup(self, keys: Any) -> Array:
-        """The ids of `keys`; -1 for unknown ones."""
+        """Return the ids of `keys`, with -1 for unknown ones."""
         return self._read("lookup", keys)
 
     def decode(self, ids: Any) -> Array:
-        """The keys of `ids`; zeros where an id has none."""
+        """Return the keys of `ids`, with zeros where an id has none."""
         return self._read("decode", ids)
 
     def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
-        """The slices of `table` at the ids of `keys`. It can be traced only with a `default`."""
+        """Return the slices of `table` at the ids of `keys`. It can be traced only with a `default`."""
         return self._open().index_select(table, keys, dim, default=default)
 
     def keys(self) -> Array:
-        """All keys, by id. Waits for the GPU, and so cannot be traced."""
+        """Return all keys, by id. Waits for the GPU, and so cannot be traced."""
         return self._open().keys()
 
 
@@ -122,13 +142,13 @@ class PriorityQueue(Immutable):
         self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest)
 
     def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> PriorityQueue:
-        """The queue with these entries added; if it is full, its best `capacity` ones."""
+        """Return the queue with these entries added; if it is full, its best `capacity` ones."""
         return self._write("push", keys, values, mask=mask)[0]
 
-    def pop(self, n: int, *, limit: Any = None) -> tuple[PriorityQueue, queueing.Popped]:
-        """The queue without its `n` best entries, and those entries."""
+    def pop(self, n: int, *, limit: Any = None) -> tuple[PriorityQueue, queueing.Popped[Array]]:
+        """Return the queue without its `n` best entries, and those entries."""
         return self._write("pop", n, limit=limit)
 
-    def peek(self, n: int) -> queueing.Popped:
-        """The `n` best entries."""
+    def peek(self, n: int) -> queueing.Popped[Array]:
+        """Return the `n` best entries."""
         return queueing.Popped(*self._read("peek", n))

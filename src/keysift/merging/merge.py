@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypedDict, overload
 
 import numpy as np
+from typing_extensions import NamedTuple, Unpack
 
 from keysift.backends import (
     Array,
@@ -20,26 +21,41 @@ from keysift.backends import (
     wants_check,
 )
 from keysift.core import dtypes
+from keysift.core.typing import A, A_co, Like, No, Yes
 from keysift.merging.ops import FIND_DISORDER, MERGE, MERGE_BY_KEY, ByKeyOptions, MergeOptions
 
 
-class Merged(NamedTuple):
-    """What `merge` returns. Unpacking it does not wait for the GPU.
+class Merged(NamedTuple, Generic[A_co]):
+    """`merge` returns the merged keys and where each came from. Unpacking it does not wait for the GPU.
 
     >>> keys, index = ks.merge([1, 5], [3])
     >>> keys.tolist(), index.tolist()
     ([1, 3, 5], [0, 2, 1])
     """
 
-    keys: Array
+    keys: A_co
     """The merged keys, `[..., n + m]`."""
-    index: Array
+    index: A_co  # type: ignore[assignment]  # The field hides `tuple.index`.
     """Each key's position in the concatenation of `a` and `b`."""
 
 
+class _Keywords(TypedDict, total=False):
+    """The overloads of `merge` share these keywords."""
+
+    descending: bool
+    index_dtype: Any
+    check: bool | None
+
+
+@overload
+def merge(a: Like[A], b: Like[Any], *, return_index: Yes = True, **kw: Unpack[_Keywords]) -> Merged[A]: ...
+@overload
+def merge(a: Like[A], b: Like[Any], *, return_index: No, **kw: Unpack[_Keywords]) -> A: ...
+@overload
+def merge(a: Like[Any], b: Like[Any], *, return_index: bool, **kw: Unpack[_Keywords]) -> Any: ...
 def merge(
-    a: Array,
-    b: Array,
+    a: Like[Any],
+    b: Like[Any],
     *,
     descending: bool = False,
     return_index: bool = True,
@@ -73,8 +89,8 @@ def merge(
 
 
 def merge_by_key(
-    a: Array, a_values: Any, b: Array, b_values: Any, *, descending: bool = False, check: bool | None = None
-) -> tuple[Array, Any]:
+    a: Like[A], a_values: Any, b: Like[Any], b_values: Any, *, descending: bool = False, check: bool | None = None
+) -> tuple[A, Any]:
     """Merge the keys `a` and `b` as `merge` does, and their values with them. Returns `(keys, values)`.
 
     The values are two arrays, or two pytrees (dict, list, tuple, namedtuple, dataclass) of one structure. Each leaf has
@@ -131,7 +147,7 @@ def _take_pair(backend: Backend, a: Any, b: Any, a_name: str, b_name: str, keys:
             dtype = dtypes.FLOAT64 if x_dtype.is_float or y_dtype.is_float else dtypes.UINT64
             if dtype.is_float:
                 literals.require_unrounded(*((b, b_name) if x_dtype.is_float else (a, a_name)), dtype)
-        x, y = a, b  # Two lists are taken by value once more, in the dtype that suits both.
+        x, y = a, b  # Both lists are converted again, in the dtype that suits both.
     if dtype is None:
         raise TypeError(
             f"{a_name} is {x_dtype} and {b_name} is {y_dtype}, and no dtype holds both exactly; convert one of them"
@@ -142,7 +158,7 @@ def _take_pair(backend: Backend, a: Any, b: Any, a_name: str, b_name: str, keys:
 def _check_order(
     backend: Backend, given: tuple[Any, Any], keys: tuple[Array, Array], descending: bool, check: Any
 ) -> None:
-    if check is None and backend.on_gpu and given[1] is keys[1]:  # Both were on the GPU: spare a small call the asking.
+    if check is None and backend.on_gpu and given[1] is keys[1]:  # Both are on the GPU, so neither is checked.
         return
     if wants_check(check, given[0], "a"):
         _require_sorted(backend, keys[0], "a", descending)

@@ -60,7 +60,7 @@ class PriorityQueue(Container):
             require_numbers(self._key_dtype, "key_dtype")
         self._values = None if value_like is None else describe_values(value_like, "value_like", 0, self._backend)
         self._store: Store | None = None
-        self._most = 0  # No less than the size, in a queue that grows.
+        self._most = 0  # A growing queue holds at most this many entries.
         self._allocate_if_settled()
 
     @writes
@@ -108,7 +108,7 @@ class PriorityQueue(Container):
 
     @reads
     def peek(self, n: int) -> Popped:
-        """What `pop(n)` would return, without removing it. Does not wait for the GPU.
+        """Return what `pop(n)` would return, without removing it. Does not wait for the GPU.
 
         >>> queue = ks.PriorityQueue(largest=True)
         >>> queue.push([5, 1, 3])
@@ -192,7 +192,7 @@ class PriorityQueue(Container):
         return self._create(backend, key_dtype, *(self._values or describe_values(values, "values", 1, backend)))
 
     def _stand_in(self, limit: Any = None) -> Store:
-        """An empty store that answers reads while the types are open."""
+        """Returns an empty store that answers reads while the types are open."""
         backend = self._backend or backend_on(self._library or "numpy", "cpu")
         _refuse_allocation(backend, _UNSETTLED)
         example = 0.0 if limit is None or is_literal(limit) else limit
@@ -271,7 +271,7 @@ _UNSETTLED = (
 
 
 def _refuse_allocation(backend: Backend, message: str) -> None:
-    """A graph that made the state would make it anew in each replay."""
+    """Raises during capture, because a graph that allocated the state would reset it in each replay."""
     if backend.is_capturing():
         raise RuntimeError(message)
 
@@ -285,7 +285,7 @@ def _count(batch: Batch) -> int:
 
 
 def _saved_batch(queue: PriorityQueue, contents: dict[str, Array]) -> Batch:
-    """Saved contents, once they are seen to agree with the settings."""
+    """Returns the saved contents as a batch, after checking that they agree with the settings."""
     if not (queue._backend and queue._key_dtype and queue._values and "keys" in contents):
         raise ValueError("a queue with entries must have keys, and say what its dtypes are")
     n = len(contents["keys"]) if contents["keys"].ndim else 0

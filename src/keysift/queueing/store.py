@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Generic
+
+from typing_extensions import NamedTuple
 
 from keysift.backends import (
     Array,
@@ -18,15 +20,16 @@ from keysift.backends import (
 )
 from keysift.core.dtypes import BOOL, INT32
 from keysift.core.operation import Spec
+from keysift.core.typing import A_co
 from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
 from keysift.queueing.ops import ADOPT, POP, PUSH, RESET, AdoptOptions, PopOptions
 
 MAX_LEAVES = 127
-"""Their addresses must fit in a kernel's parameters."""
+"""The leaves' addresses must fit in a kernel's parameters."""
 
 
-class Popped(NamedTuple):
-    """The entries that `PriorityQueue.pop` or `peek` found, best first, and padding where they ran out.
+class Popped(NamedTuple, Generic[A_co]):
+    """Holds the entries that `PriorityQueue.pop` or `peek` found, best first, and padding where they ran out.
 
     >>> queue = ks.PriorityQueue()
     >>> queue.push([2.5], [7])
@@ -35,12 +38,12 @@ class Popped(NamedTuple):
     ([2.5, inf], [7, 0], [True, False])
     """
 
-    keys: Array
-    """`[n]`; padded with the worst key short of NaN."""
+    keys: A_co
+    """The keys are `[n]`, padded with the worst key short of NaN."""
     values: Any
-    """What was pushed, as `[n, ...]` arrays padded with zeros; `None` in a queue of keys alone."""
-    valid: Array
-    """`[n]`; false at the padding."""
+    """The values are `[n, ...]` arrays padded with zeros, in the pushed structure, or `None` if there are none."""
+    valid: A_co
+    """This mask is `[n]`, and false at the padding."""
 
 
 class Batch(NamedTuple):
@@ -52,7 +55,7 @@ class Batch(NamedTuple):
 
 
 class Store:
-    """`state` is the header and the storage that `geometry.py` describes."""
+    """Runs a queue's operations on `state`, which is the header and the storage that `geometry.py` describes."""
 
     def __init__(self, backend: Backend, form: Form, structure: trees.Structure, state: list[Array]) -> None:
         self.backend = backend
@@ -100,7 +103,7 @@ class Store:
         return Batch(keys, mask, leaves)
 
     def push(self, batch: Batch) -> None:
-        """Unless the form evicts, the entries must fit."""
+        """Adds a batch. The caller makes room first, unless the queue is fixed and so drops its worst entries."""
         self.backend.update(PUSH, self.state, (batch.keys, batch.mask, *batch.leaves), self.form)
 
     def pop(self, n: Any, limit: Any = None) -> Popped:
@@ -142,7 +145,7 @@ def batch_length(keys: Array) -> Any:
 
 
 def spec_of(value: Any, name: str, backend: Backend | None) -> Spec:
-    """Python numbers get the dtype that `backend` gives them."""
+    """Returns a value's shape and dtype. Python numbers get the dtype that `backend` gives them."""
     if backend is None or not is_literal(value):
         backend = backend_of(value, name)
     return backend.spec(backend.asarray(value, name))

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias, TypedDict, overload
 
-from keysift.backends import Array
+from typing_extensions import Unpack
+
+from keysift.core.typing import A, Floats, Integers, Like, Logprobs
 from keysift.sampling.ops import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, TOKENS, run
+
+_K: TypeAlias = Integers | None
+_P: TypeAlias = Floats | None
 
 
 def sample(
-    probs: Array,
-    top_k: int | Array | None = 0,
-    top_p: float | Array | None = 1.0,
+    probs: Like[A],
+    top_k: Integers | None = 0,
+    top_p: Floats | None = 1.0,
     *,
-    min_p: float | Array | None = 0.0,
-    seed: int | Array | None = None,
-    offset: int | Array = 0,
+    min_p: Floats | None = 0.0,
+    seed: Integers | None = None,
+    offset: Integers = 0,
     generator: Any = None,
     default: int = -1,
-) -> Array:
+) -> A:
     """Draw one token from each row of `probs`, `[..., vocab]`, in proportion to its probability.
 
     Rows need not sum to 1. Tokens are ranked by value and then by lower index, and filtered by `top_k`, `top_p` and
@@ -36,20 +41,39 @@ def sample(
     return run("probs", TOKENS, probs, top_k, top_p, 1.0, min_p, seed, offset, generator, default)[0]
 
 
+class _Keywords(TypedDict, total=False):
+    """The overloads of `sample_logits` share these keywords."""
+
+    temperature: Floats | None
+    min_p: Floats | None
+    seed: Integers | None
+    offset: Integers
+    generator: Any
+    default: int
+
+
+@overload
 def sample_logits(
-    logits: Array,
-    top_k: int | Array | None = 0,
-    top_p: float | Array | None = 1.0,
+    logits: Like[A], top_k: _K = 0, top_p: _P = 1.0, *, logprobs: None = None, **kw: Unpack[_Keywords]
+) -> A: ...
+@overload
+def sample_logits(
+    logits: Like[A], top_k: _K = 0, top_p: _P = 1.0, *, logprobs: Logprobs, **kw: Unpack[_Keywords]
+) -> tuple[A, A]: ...
+def sample_logits(
+    logits: Like[A],
+    top_k: Integers | None = 0,
+    top_p: Floats | None = 1.0,
     *,
-    temperature: float | Array | None = 1.0,
-    min_p: float | Array | None = 0.0,
-    seed: int | Array | None = None,
-    offset: int | Array = 0,
+    temperature: Floats | None = 1.0,
+    min_p: Floats | None = 0.0,
+    seed: Integers | None = None,
+    offset: Integers = 0,
     generator: Any = None,
     default: int = -1,
-    logprobs: str | None = None,
-) -> Array:
-    """Like `sample`, from `softmax(logits / temperature)`, which is never written out.
+    logprobs: Logprobs | None = None,
+) -> Any:
+    """Draw as `sample` does, from `softmax(logits / temperature)`, which is never written out.
 
     A temperature of 0 or less picks the best token. With `logprobs`, the result is `(tokens, logprobs)`: `"raw"` is
     the token's `log_softmax` before temperature and filters, `"filtered"` after them.
@@ -69,9 +93,9 @@ def sample_logits(
 
 
 def filter_probs(
-    probs: Array, top_k: int | Array | None = 0, top_p: float | Array | None = 1.0, *, min_p: float | Array | None = 0.0
-) -> Array:
-    """The distribution that `sample` draws from, in float32: kept tokens sum to 1, and the others are 0.
+    probs: Like[A], top_k: Integers | None = 0, top_p: Floats | None = 1.0, *, min_p: Floats | None = 0.0
+) -> A:
+    """Return the distribution that `sample` draws from, in float32: kept tokens sum to 1, and the others are 0.
 
     It does not wait for the GPU.
 
@@ -83,14 +107,14 @@ def filter_probs(
 
 
 def filter_logits(
-    logits: Array,
-    top_k: int | Array | None = 0,
-    top_p: float | Array | None = 1.0,
+    logits: Like[A],
+    top_k: Integers | None = 0,
+    top_p: Floats | None = 1.0,
     *,
-    temperature: float | Array | None = 1.0,
-    min_p: float | Array | None = 0.0,
-) -> Array:
-    """`logits / temperature` in float32, with `-inf` for each token that `sample_logits` would drop.
+    temperature: Floats | None = 1.0,
+    min_p: Floats | None = 0.0,
+) -> A:
+    """Return `logits / temperature` in float32, with `-inf` for each token that `sample_logits` would drop.
 
     A temperature of 0 or less keeps the best token, unscaled.
 

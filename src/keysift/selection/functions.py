@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
+from typing_extensions import NamedTuple
 
 from keysift.backends import Array, Backend, as_count, as_flag, backend_of, is_literal, wants_check
 from keysift.core.dtypes import FLOAT64, INT64
+from keysift.core.typing import A, A_co, Integers, Like
 from keysift.selection.ops import GROUP_TOPK, ROW_TOPK, Options
 
 
-class TopK(NamedTuple):
-    """Each row's best scores, best first, and their positions. Short rows are padded with index -1.
+class TopK(NamedTuple, Generic[A_co]):
+    """Holds each row's best scores, best first, and their positions. Short rows are padded with index -1.
 
     >>> best = ks.topk([3.0, 5.0], 3)
     >>> best.values.tolist(), best.indices.tolist(), best.valid.tolist()
     ([5.0, 3.0, -inf], [1, 0, -1], [True, True, False])
     """
 
-    values: Array
-    indices: Array
+    values: A_co
+    indices: A_co
 
     @property
-    def valid(self) -> Array:
-        """True at real scores and false at padding. It does not wait for the GPU."""
-        return self.indices >= 0
+    def valid(self) -> A_co:
+        """This mask is true at real scores and false at padding. It does not wait for the GPU."""
+        return self.indices >= 0  # type: ignore[operator, return-value]
 
 
-def segment_topk(row_ptr: Any, scores: Any, k: int, *, largest: bool = True, check: bool | None = None) -> TopK:
-    """The `k` best of each row `scores[row_ptr[r]:row_ptr[r + 1]]`, best first.
+def segment_topk(
+    row_ptr: Like[Any], scores: Like[A], k: int, *, largest: bool = True, check: bool | None = None
+) -> TopK[A]:
+    """Return the `k` best of each row `scores[row_ptr[r]:row_ptr[r + 1]]`, best first.
 
     Among equal scores the earlier wins, and NaN is the greatest. `scores` `[edges]` gives results `[rows, k]`, and
     `[edges, heads]` gives `[rows, k, heads]`. Indices are positions in `scores`. A short row is padded with index -1
@@ -50,8 +54,10 @@ def segment_topk(row_ptr: Any, scores: Any, k: int, *, largest: bool = True, che
     )
 
 
-def segment_topk_mask(row_ptr: Any, scores: Any, k: Any, *, largest: bool = True, check: bool | None = None) -> Array:
-    """A bool array like `scores`, true at those that `segment_topk` picks.
+def segment_topk_mask(
+    row_ptr: Like[Any], scores: Like[A], k: Integers, *, largest: bool = True, check: bool | None = None
+) -> A:
+    """Return a bool array like `scores`, true at those that `segment_topk` picks.
 
     `k` is an integer, or an array with one for each row; a row whose `k` is 0 or less keeps nothing. The call waits
     for the GPU only with `check=True`, or to copy an argument there.
@@ -61,15 +67,15 @@ def segment_topk_mask(row_ptr: Any, scores: Any, k: Any, *, largest: bool = True
     """
     backend = backend_of(scores, "scores")
     scores = backend.asarray(scores, "scores")
-    row_ptr = _take_row_ptr(backend, row_ptr, scores, check)
-    k, row_k = _take_k(backend, k, max(row_ptr.shape[0] - 1, 0) if row_ptr.ndim else 0)
-    return backend.run(ROW_TOPK, (row_ptr, scores, row_k), Options(k, as_flag(largest, "largest"), None))[0]
+    bounds = _take_row_ptr(backend, row_ptr, scores, check)
+    k, row_k = _take_k(backend, k, max(bounds.shape[0] - 1, 0) if bounds.ndim else 0)
+    return backend.run(ROW_TOPK, (bounds, scores, row_k), Options(k, as_flag(largest, "largest"), None))[0]
 
 
 def group_topk(
-    groups: Any, scores: Any, k: int, num_groups: int, *, largest: bool = True, check: bool | None = None
-) -> TopK:
-    """`segment_topk` for edges in any order: row `g` holds the scores whose entry in `groups` is `g`.
+    groups: Like[Any], scores: Like[A], k: int, num_groups: int, *, largest: bool = True, check: bool | None = None
+) -> TopK[A]:
+    """Do `segment_topk` for edges in any order: row `g` holds the scores whose entry in `groups` is `g`.
 
     Ids run from 0 to `num_groups - 1`, and entries of group -1 are skipped. `check=None` checks them if they are in
     host memory. The call waits for the GPU only with `check=True`, or to copy `groups` there.
@@ -88,9 +94,9 @@ def group_topk(
 
 
 def group_topk_mask(
-    groups: Any, scores: Any, k: Any, num_groups: int, *, largest: bool = True, check: bool | None = None
-) -> Array:
-    """A bool array like `scores`, true at those that `group_topk` picks.
+    groups: Like[Any], scores: Like[A], k: Integers, num_groups: int, *, largest: bool = True, check: bool | None = None
+) -> A:
+    """Return a bool array like `scores`, true at those that `group_topk` picks.
 
     `k` is an integer, or an array with one for each group. The call waits for the GPU only with `check=True`, or to
     copy an argument there.
@@ -106,8 +112,8 @@ def group_topk_mask(
     return backend.run(GROUP_TOPK, inputs, Options(k, as_flag(largest, "largest"), None, num_groups))[0]
 
 
-def topk(scores: Any, k: int, *, largest: bool = True) -> TopK:
-    """The `k` best along the last axis, best first, with their positions on that axis.
+def topk(scores: Like[A], k: int, *, largest: bool = True) -> TopK[A]:
+    """Return the `k` best along the last axis, best first, with their positions on that axis.
 
     Order, padding and gradients are those of `segment_topk`. The call does not wait for the GPU.
 
@@ -119,7 +125,7 @@ def topk(scores: Any, k: int, *, largest: bool = True) -> TopK:
     options = Options(as_count(k, "k"), as_flag(largest, "largest"), backend.index_dtype)
     values, indices = backend.run(ROW_TOPK, (None, scores, None), options)
     if backend.tracks_gradient(scores):
-        values = backend.link_gradient(values, scores, indices, scores.ndim - 1)
+        values = backend.link_gradient(values, scores, indices, indices.ndim - 1)
     return TopK(values, indices)
 
 
@@ -129,7 +135,7 @@ def _with_gradient(backend: Backend, values: Array, scores: Array, indices: Arra
 
 
 def _take_k(backend: Backend, k: Any, rows: int) -> tuple[int, Array | None]:
-    """A mask's `k` as one integer, or as an array with one for each row."""
+    """Returns a mask's `k` as one integer, or as an array with one for each row."""
     if isinstance(k, list | tuple | range):
         return 0, _take_integers(backend, k, "k")
     if is_literal(k) or not hasattr(k, "__array__"):
@@ -169,7 +175,7 @@ def _take_groups(backend: Backend, groups: Any, num_groups: int, check: bool | N
 
 
 def _to_check(value: Any, name: str) -> Any:
-    """An argument's numbers in NumPy; none if it has a wrong shape or dtype, which the operation will report."""
+    """Returns an argument in NumPy, or an empty array if its shape or dtype is wrong. The operation reports that."""
     backend = backend_of(value, name)
     array = backend.asarray(value, name)
     dtype = backend.dtype(array)
