@@ -1,3 +1,4 @@
+import functools
 import os
 
 import numpy as np
@@ -61,6 +62,10 @@ def open_backend(request, monkeypatch):
     backend = BACKENDS[request.param](request.param)
     if backend.name == "cuda" and not backend.torch.cuda.is_available():
         pytest.skip("no GPU")
+    if backend.name == "cuda":
+        # JAX polls its streams from another thread, which would spoil a capture in the global mode.
+        graph = functools.partial(backend.torch.cuda.graphs.graph, capture_error_mode="thread_local")
+        monkeypatch.setattr(backend.torch.cuda, "graph", graph)
     if backend.library == "jax":
         if backend.on_gpu and backend.jax.default_backend() == "cpu":
             pytest.skip("no GPU")

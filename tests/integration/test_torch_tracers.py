@@ -93,7 +93,8 @@ def test_torch_func_is_refused_by_every_call(torch_backend, rng):
         for call in transforms(function, [torch_backend.array(array) for array in make(rng, 50)]):
             with pytest.raises(TypeError, match=r"torch\.func"):
                 call()
-    assert not any(map(len, containers))
+    # The indexer's step takes no floats, so under `grad` its first calls may see only plain tensors, and succeed.
+    assert not any(len(c) for c in containers if not isinstance(c, ks.Indexer))
 
 
 def test_torch_func_under_a_tracer(torch_backend):

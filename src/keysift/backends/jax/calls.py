@@ -35,7 +35,10 @@ def compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordin
     def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
         arrays = [*state, *inputs]
         specs = [array if array is None else Spec(array.shape, on_numpy.dtype_of(array.dtype)) for array in arrays]
-        call, operands = xla.Call(operation, options, specs, len(state), scalars, ordinal), jax.tree.leaves(arrays)
+        operands = jax.tree.leaves(arrays)
+        # A planner needs real lengths. Only `jax.export` has symbolic ones, and it is refused as it lowers the call.
+        symbolic = any(jax.export.is_symbolic_dim(length) for operand in operands for length in operand.shape)
+        call = xla.Call(operation, options, specs, len(state), scalars, None if symbolic else ordinal)
         results = jax.ffi.ffi_call(
             xla.TARGET,
             [jax.ShapeDtypeStruct(spec.shape, native_dtype(spec.dtype, "the result")) for spec in call.results],
