@@ -5,6 +5,7 @@ import typing as _typing
 from types import FunctionType as _FunctionType
 from types import ModuleType as _ModuleType
 
+from keysift.backends.torch.loading import allow_in_torch_load as _allow_in_torch_load
 from keysift.core.forks import guard_forks as _guard_forks
 from keysift.errors import FormatError, FrozenError
 from keysift.errors import refuse_torchscript as _refuse_torchscript
@@ -14,7 +15,7 @@ from keysift.queueing import Popped, PriorityQueue
 from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
 from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save
-from keysift.storage.pickles import allow_in_torch_load as _allow_in_torch_load
+from keysift.storage.pickles import rebuild as _rebuild
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,7 +44,7 @@ __all__ = [
     "unique",
 ]
 
-_allow_in_torch_load()
+_allow_in_torch_load(_rebuild)
 _guard_forks()
 for _public in map(globals().get, __all__):
     if isinstance(_public, _FunctionType):

@@ -4,75 +4,94 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import sys
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
-from keysift.backends import Array, Backend, as_count, as_flag, backend_of, backend_on
-from keysift.backends.base import untraced
-from keysift.backends.registry import implied_library, is_compiling
+from keysift.backends import (
+    Array,
+    Backend,
+    as_count,
+    as_flag,
+    backend_of,
+    backend_on,
+    is_compiling,
+    trace_method,
+    untraced,
+)
+from keysift.backends.library import LIBRARIES
+from keysift.backends.registry import eagerly, implied_library
 from keysift.core.interrupts import enter, leave
-from keysift.storage import pickles
+from keysift.core.operation import Spec
+from keysift.storage import pickles, snapshot
 
 C = TypeVar("C", bound="Container")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-BY_HANDLE: weakref.WeakValueDictionary[int, Container] = weakref.WeakValueDictionary()
-"""The PyTorch containers, as compiled graphs find them. A handle is random, so it means nothing in another process."""
+def traceable(
+    results: Callable[..., list[Spec]] | None = None,
+    assemble: Callable[[Any, list[Array]], Any] | None = None,
+    inline: Callable[..., bool] | None = None,
+) -> Callable[[Method], Method]:
+    """Marks a method as `locked` does, and declares how a compiler can put it in a graph.
+
+    Args:
+        results: Takes the method's arguments, `self` first, and returns the specs of its result's arrays, in order.
+        assemble: Takes the container and those arrays, and returns the result. The default is a tuple, one, or `None`.
+        inline: Takes the method's arguments, and says whether the compiler can follow the method's own code.
+    """
+
+    def decorate(method: Method) -> Method:
+        name = method.__name__
+
+        @functools.wraps(method)
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            # A small call is short enough for a named `self`, or a `with`, to show in its time.
+            self: Container = arguments[0]
+            if is_compiling():
+                if inline is not None and inline(*arguments, **keywords):
+                    return method(*arguments, **keywords)
+                return trace_method(self, name, guarded, results, assemble, arguments[1:], keywords)
+            lock, token = self._lock, enter()
+            lock.acquire()
+            try:
+                backend = self._backend
+                if backend is None or backend.stages_calls:
+                    if not self._borrowed:  # Only a state that `keysift.jax` has lent may be traced.
+                        with eagerly(type(self).__name__, (*arguments[1:], *keywords.values())):
+                            return method(*arguments, **keywords)
+                elif backend.on_gpu:
+                    self._stream = backend.wait_stream(self._stream, self._arrays)
+                return method(*arguments, **keywords)
+            finally:
+                lock.release()
+                leave(token)
+
+        return cast(Method, guarded)
+
+    return decorate
 
 
-def reads(method: Method) -> Method:
-    """Marks a method that uses the state. Callers take turns, and so do their streams, signal handlers and forks."""
-    name = method.__name__
+def locked(method: Method) -> Method:
+    """Marks a method that uses the state. Callers take turns, and so do their streams, signal handlers and forks.
 
-    @functools.wraps(method)
-    def guarded(*arguments: Any, **keywords: Any) -> Any:
-        # A small call is short enough for a named `self`, or a `with`, to show in its time.
-        self: Container = arguments[0]
-        if is_compiling():
-            from keysift import compiling
-
-            return compiling.trace(self, name, method, guarded, arguments[1:], keywords)
-        lock, token = self._lock, enter()
-        lock.acquire()
-        try:
-            backend = self._backend
-            if self._library == "jax" or (backend is None and "jax" in sys.modules):
-                return _outside_jit(self, method, arguments[1:], keywords)
-            if backend is not None and backend.on_gpu:
-                self._stream = backend.wait_stream(self._stream, self._arrays)
-            return method(*arguments, **keywords)
-        finally:
-            lock.release()
-            leave(token)
-
-    return cast(Method, guarded)
-
-
-writes = reads
-"""Marks a method that changes the state. A read needs the same guard, since a handler may write."""
-
-
-def _outside_jit(container: Container, run: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-    """A mutable container must not keep a tracer as its state. One that `keysift.jax` has lent its state may."""
-    if container._borrowed:
-        return run(container, *arguments, **keywords)
-    from keysift.backends.jax.backend import eagerly
-
-    with eagerly(type(container).__name__, (*arguments, *keywords.values())):
-        return run(container, *arguments, **keywords)
+    A read needs this as much as a write, since a handler may write. A compiler breaks its graph at such a method.
+    """
+    return traceable()(method)
 
 
 class Container(ABC):
+    _saved_as: ClassVar[str]
+    """The name by which files and pickles know the class."""
     _borrowed = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls.__init__ = untraced(cls.__init__)  # type: ignore[method-assign]
+        if "_saved_as" in vars(cls):
+            snapshot.CLASSES[cls._saved_as] = cls
 
     def __init__(self, capacity: int | None, grow: bool, device: Any, *dtypes: Any) -> None:
         """`dtypes` are the constructor's arguments as given: a PyTorch one settles the library."""
@@ -108,21 +127,19 @@ class Container(ABC):
         self._register()
 
     def _register(self) -> None:
-        if self._library == "torch" and self._handle is None:
-            from keysift.backends.torch.eager import new_handle
-
-            if is_compiling():
-                from keysift.backends.torch.traced import require_traceable
-
-                require_traceable(f"making a PyTorch {type(self).__name__}")
-            number = int.from_bytes(os.urandom(8), "little", signed=True)
-            BY_HANDLE[number], self._handle = self, new_handle(number)
-            pickles.send_as_bytes(type(self))
+        if self._library and self._handle is None:
+            self._handle = LIBRARIES[self._library].new_handle(self)
+            if LIBRARIES[self._library].pickles_arrays:
+                pickles.send_as_bytes(type(self))
 
     def _refuse_capture(self) -> None:
         """Call at the start of a write that may grow."""
         if self._grow and self._backend is not None and self._backend.is_capturing():
             raise RuntimeError(f"a write to a growing {type(self).__name__} cannot be captured; pass grow=False")
+
+    @abstractmethod
+    def _has_dtypes(self) -> bool:
+        """Returns whether the dtypes that the rules of `traceable` read are settled."""
 
     @abstractmethod
     def _arrays(self) -> Sequence[Array]:
@@ -174,11 +191,11 @@ class Container(ABC):
         arrays = self._current_arrays() if self._grow else self._arrays()  # A compiler can follow only the latter.
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
-    @reads
+    @locked
     def _current_arrays(self) -> Sequence[Array]:
         return self._arrays()
 
-    @reads
+    @locked
     def to(self: C, device: Any) -> C:
         """A copy on a device. Waits for the GPU. A NumPy container that moves to a GPU becomes a PyTorch one."""
         library = self._backend.library if self._backend else self._library or implied_library(device)
@@ -186,7 +203,7 @@ class Container(ABC):
 
     # Copies
 
-    @reads
+    @locked
     def _copy(self: C, backend: Backend | None, device: Any) -> C:
         settings, contents = self._export()
         moved = {name: backend.asarray(array, name) for name, array in contents.items()} if backend else {}
@@ -201,11 +218,10 @@ class Container(ABC):
         twin._rebind(backend, list(state))
         return twin
 
-    @reads
+    @locked
     def _snapshot(self) -> tuple[str, str | None, dict[str, Any], dict[str, Array]]:
         """For `storage`: the public class's name, the library, and what `_export` gives."""
-        kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("keysift."))
-        return kind.__name__, self._backend.library if self._backend else self._library, *self._export()
+        return self._saved_as, self._backend.library if self._backend else self._library, *self._export()
 
     def __copy__(self: C) -> C:
         return self._copy(self._backend, self._device)

@@ -12,8 +12,16 @@ class FormatError(ValueError):
 
 
 def refuse_torchscript() -> NoReturn:
-    """Also serves as `__prepare_scriptable__`, which `torch.jit.script` calls on each function and module."""
+    """It also serves as `__prepare_scriptable__`, which `torch.jit.script` calls on each function and module."""
     raise RuntimeError(
         "TorchScript (`torch.jit.trace`, `torch.jit.script`, `torch.onnx.export(dynamo=False)`) cannot hold keysift's "
         "calls; use `torch.compile` or `torch.export`"
+    )
+
+
+def unsupported_release(package: str, version: str, below: str, cause: object) -> RuntimeError:
+    """Returns the error for a library that has changed a private name which keysift cannot do without."""
+    return RuntimeError(
+        f"keysift does not work with {package} {version} ({cause}); "
+        f"upgrade keysift, or run `pip install '{package}<{below}'`"
     )

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from keysift import compiling  # noqa: F401 (registers the operators that exported programs call)
-from keysift.backends import as_count, as_dtype, as_mask, backend_of, backend_on
-from keysift.backends.base import untraced
-from keysift.container import reads, writes
+from keysift.backends import as_count, as_dtype, as_mask, backend_of, backend_on, untraced
+from keysift.backends.torch import compiling  # noqa: F401 (registers the operators that exported programs call)
+from keysift.container import locked
 from keysift.core.interrupts import atomic
-from keysift.distributed.team import Team
+from keysift.distributed.communicator import Communicator
 from keysift.errors import refuse_torchscript
 from keysift.hashing import Indexer
 from keysift.selection import TopK, segment_topk
@@ -56,12 +55,12 @@ class _Unloaded(torch.nn.Parameter):
         return super().__torch_function__(function, types, arguments, keywords or {})
 
 
-@reads
+@locked
 def _contents(indexer: Indexer) -> dict[str, torch.Tensor]:
     return {"keys": indexer.decode(torch.arange(indexer.capacity, device=indexer.device)), "count": indexer.size}
 
 
-@writes
+@locked
 def _replace_keys(indexer: Indexer, keys: torch.Tensor) -> None:
     indexer.clear()
     indexer.insert(keys)
@@ -88,6 +87,7 @@ class IdLookup(torch.nn.Module):
     __prepare_scriptable__ = staticmethod(refuse_torchscript)
 
     # These attributes have class defaults because older pickles lack them.
+    _comm: Communicator | None = None
     _on_meta = False
     """Whether the device is still open. The table waits on the CPU meanwhile."""
     _in_step = False
@@ -99,7 +99,7 @@ class IdLookup(torch.nn.Module):
         super().__init__()
         self.capacity = as_count(capacity, "capacity")
         self.key_dtype = getattr(torch, as_dtype(key_dtype, "key_dtype").name)
-        self._team = None if process_group is None else Team(process_group)
+        self._comm = None if process_group is None else Communicator(process_group)
         default = torch.get_default_device()
         self._on_meta = default.type == "meta"
         # The table is no buffer, because DistributedDataParallel overwrites those.
@@ -134,8 +134,8 @@ class IdLookup(torch.nn.Module):
     def forward(self, ids: torch.Tensor, admit: torch.Tensor | None = None) -> torch.Tensor:
         if self._assigned is not None:
             raise RuntimeError(f"only this IdLookup's {self._assigned[0]} was assigned; assign both keys and count")
-        if self.training and self._team is not None:
-            self._admit_together(self._team, ids, admit)
+        if self.training and self._comm is not None:
+            self._admit_together(self._comm, ids, admit)
         elif self.training and admit is not None:
             self._indexer.insert(ids, mask=admit)
         elif self.training:
@@ -150,27 +150,27 @@ class IdLookup(torch.nn.Module):
 
     @untraced
     @atomic
-    def _admit_together(self, team: Team, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
-        with team.step(f"IdLookup(key_dtype={self.key_dtype})") as step:
+    def _admit_together(self, comm: Communicator, ids: torch.Tensor, admit: torch.Tensor | None) -> None:
+        with comm.step(f"IdLookup(key_dtype={self.key_dtype})") as step:
             unseen = Indexer(key_dtype=self.key_dtype, device=self._indexer.device)
             backend, wanted = backend_on("torch", unseen.device), self._indexer.lookup(ids) < 0
             admitted = as_mask(backend, admit, tuple(wanted.shape))
             unseen.insert(ids, mask=wanted if admitted is None else wanted & admitted)
             keys = unseen.keys()
-            step.outgoing, step.flag, step.on_gpu = [len(keys)] * team.size, not self._in_step, backend.on_gpu
+            step.outgoing, step.flag, step.on_gpu = [len(keys)] * comm.size, not self._in_step, backend.on_gpu
         if step.flag:
-            self._take_first_table(team)
-            self._admit_together(team, ids, admit)
+            self._take_first_table(comm)
+            self._admit_together(comm, ids, admit)
         elif any(step.incoming):
-            self._indexer.insert(team.gather(keys, step.incoming))
+            self._indexer.insert(comm.gather(keys, step.incoming))
 
-    def _take_first_table(self, team: Team) -> None:
+    def _take_first_table(self, comm: Communicator) -> None:
         mine = self._indexer.keys()
-        first = team.broadcast(mine, team.counts("IdLookup's table", len(mine))[0])
-        with team.step("IdLookup's capacity"):
+        first = comm.broadcast(mine, comm.counts("IdLookup's table", len(mine))[0])
+        with comm.step("IdLookup's capacity"):
             if len(first) > self.capacity:
                 raise ValueError(f"rank 0 has {len(first)} ids, which do not fit a capacity of {self.capacity}")
-        if team.rank:
+        if comm.rank:
             _replace_keys(self._indexer, first)
         self._in_step = True
 

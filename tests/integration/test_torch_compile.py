@@ -141,9 +141,8 @@ def test_a_model_with_id_lookup_compiles(torch_backend):
 
 
 def test_operators_pass_opcheck(torch_backend):
-    from keysift import compiling
     from keysift.backends.torch import calls as torch_calls
-    from keysift.backends.torch import traced as on_torch_traced  # noqa: F401 (registers the operator)
+    from keysift.backends.torch import compiling
     from keysift.core.dtypes import INT64
     from keysift.merging.ops import MergeOptions
 
@@ -151,7 +150,7 @@ def test_operators_pass_opcheck(torch_backend):
     call = torch_calls.pack(("merge", MergeOptions(False, INT64), (keys.sort().values, keys.sort().values), ()))
     assert set(torch.library.opcheck(torch.ops.keysift.run, call).values()) == {"SUCCESS"}
     ix = ks.Indexer(key_dtype=torch.int64, device=torch_backend.device)
-    call = compiling.operator_arguments(ix, "insert", (keys,), {})[0]
+    call = compiling.operator_arguments(ix, "insert", ix._insert_results(keys), (keys,), {})
     assert set(torch.library.opcheck(torch.ops.keysift.call, call).values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(torch.ops.keysift.commit, (call[0], keys.cpu())).values()) == {"SUCCESS"}
 

@@ -6,16 +6,15 @@ All libraries' arrays also share `shape`, `ndim`, `reshape`, slicing, and compar
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 from keysift.backends import columns, literals, remedies
+from keysift.backends.torch.hooks import untraced
 from keysift.core.dtypes import INT64, DType
 from keysift.core.operation import Buffer, Operation, Spec
 
@@ -23,7 +22,6 @@ EMPTY_ADDRESS = 4096
 """Stands for an array without elements whose library gives it address 0, which means "absent". It is never read."""
 
 Array: TypeAlias = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Backend(ABC):
@@ -33,6 +31,12 @@ class Backend(ABC):
     index_dtype = INT64
     compiles_scalars = False
     """Whether each new value of an operation's scalars costs a compile, so that arrays are cheaper."""
+    stages_calls = False
+    """Whether a surrounding `jit` would stage even a call on concrete arrays, unless `Library.eagerly` stops it."""
+    flushes_subnormals = False
+    """Whether the library's arithmetic reads subnormal floats as zero."""
+    has_own_dtypes = False
+    """Whether the library has dtypes that NumPy cannot hold, even with `ml_dtypes`."""
 
     # Arguments
 
@@ -63,8 +67,12 @@ class Backend(ABC):
         array = self.asarray(value, name)
         return array, array.shape[-1] if array.ndim else 1
 
+    def is_array(self, value: Any) -> bool:
+        """Returns whether an argument that lives here is an array, and not a list or column that is read as one."""
+        return True
+
     def plain(self, array: Array, name: str) -> Array:
-        """Returns the plain array that one of this library stands for, in any layout. It is not fit for `run`."""
+        """Returns the plain array that an argument living here stands for, in any layout. It is not fit for `run`."""
         return array
 
     def as_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
@@ -216,21 +224,6 @@ class Backend(ABC):
     def wait_stream(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:
         """Order the current stream after the one that last used `state()`. Returns the next call's `previous`."""
         return None
-
-
-def untraced(function: Function) -> Function:
-    """Keeps Dynamo out of a function, without importing it."""
-    disabled: list[Any] = []
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return function(*arguments, **keywords)
-        if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
-        return disabled[0](*arguments, **keywords)
-
-    return cast(Function, call)
 
 
 @untraced

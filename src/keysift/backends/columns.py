@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.backends import literals, remedies
+from keysift.backends.library import OPTIONAL
 from keysift.core.dtypes import BY_NAME
 
 Names = tuple[Any, ...]
@@ -91,8 +91,7 @@ def _is_array(value: Any) -> bool:
     """Whether it is surely no column, so that Narwhals need not be imported."""
     if value is None or isinstance(value, np.ndarray) or literals.is_literal(value):
         return True
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    return (torch is not None and isinstance(value, torch.Tensor)) or (jax is not None and isinstance(value, jax.Array))
+    return any(library.is_instance(value, library.array_class) for library in OPTIONAL)
 
 
 def _open(value: Any, name: str) -> Any:

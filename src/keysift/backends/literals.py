@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.backends import remedies
+from keysift.backends.library import LIBRARIES
 from keysift.core.dtypes import FLOAT16, FLOAT64, INT64, UINT64, DType, encode, to_signed
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
@@ -33,6 +34,13 @@ def is_empty_list(value: Any, depth: int = 0) -> bool:
     if not isinstance(value, _LISTS) or depth > _MAX_AXES:
         return False
     return not value or all(map(is_empty_list, value, itertools.repeat(depth + 1)))
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Returns the shape of an array, a number or nested lists, in a way that a compiler can follow."""
+    if isinstance(value, (list, tuple, range)):
+        return (len(value), *(shape_of(value[0]) if value else ()))
+    return tuple(getattr(value, "shape", ()))
 
 
 def scalar_bits(value: Any, dtype: DType, name: str) -> int:
@@ -104,9 +112,7 @@ def _with_plain_arrays(value: Any, name: str, depth: int = 0) -> Any:
         return [item if type(item) in _NUMBERS else _with_plain_arrays(item, name, depth + 1) for item in value]
     if isinstance(value, np.generic) or not hasattr(value, "__array__"):
         return value
-    from keysift.backends.numpy import to_host
-
-    return to_host(value, name)[()]
+    return LIBRARIES["numpy"].backend_on("cpu").asarray(value, name)[()]
 
 
 def require_shallow(depth: int, name: str) -> None:

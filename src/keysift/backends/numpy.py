@@ -12,7 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.backends import columns, literals, remedies
-from keysift.backends.base import Array, Backend, row_stride, run_on_host, untraced
+from keysift.backends.base import Array, Backend, row_stride, run_on_host
+from keysift.backends.library import Library
+from keysift.backends.registry import backend_of
+from keysift.backends.torch.hooks import untraced
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -26,7 +29,7 @@ def dtype_of(native: np.dtype[Any]) -> DType:
 
 
 @functools.cache
-def native_dtype(dtype: DType) -> np.dtype[Any]:
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if isinstance(dtype.native, np.dtype):
         return dtype.native
     if dtype.name not in np.sctypeDict:
@@ -50,8 +53,6 @@ def to_host(value: Any, name: str) -> NDArray[Any]:
 
 
 def _as_ndarray(value: Any, name: str) -> NDArray[Any]:
-    from keysift.backends.registry import backend_of
-
     backend = backend_of(value, name)
     if backend.library != "numpy":
         if backend.is_traced(value):
@@ -77,6 +78,11 @@ def _has_masked(array: Any) -> bool:
     return bool(np.ascontiguousarray(np.ma.getmask(array)).view(np.uint8).any())
 
 
+def cast_on_host(array: Any, dtype: DType) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        return np.asarray(array).astype(numpy_dtype(dtype), copy=False)
+
+
 def address_of(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
@@ -93,6 +99,12 @@ class NumpyBackend(Backend):
                 return value, stride
         return super().as_rows(value, name)
 
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def plain(self, array: Array, name: str) -> Array:
+        return array if isinstance(array, np.ndarray) and array.dtype.isnative else self.asarray(array, name)
+
     def _adopt(self, value: Any, name: str) -> Array:
         return to_host(value, name)
 
@@ -100,7 +112,7 @@ class NumpyBackend(Backend):
         return dtype_of(array.dtype)
 
     def native(self, dtype: DType) -> Any:
-        return native_dtype(dtype)
+        return numpy_dtype(dtype)
 
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
@@ -110,7 +122,7 @@ class NumpyBackend(Backend):
     @untraced
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         raw = np.empty(math.prod(shape) * dtype.size + _ALIGNMENT, np.uint8)
-        return np.ndarray(shape, native_dtype(dtype), raw, -address_of(raw) % _ALIGNMENT)
+        return np.ndarray(shape, numpy_dtype(dtype), raw, -address_of(raw) % _ALIGNMENT)
 
     def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
         array = self.empty(shape, dtype)
@@ -123,11 +135,10 @@ class NumpyBackend(Backend):
         return copied
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        with np.errstate(all="ignore"):
-            return np.asarray(array).astype(native_dtype(dtype), copy=False)
+        return cast_on_host(array, dtype)
 
     def view(self, array: Array, dtype: DType) -> Array:
-        return np.asarray(array).view(native_dtype(dtype))
+        return np.asarray(array).view(numpy_dtype(dtype))
 
     def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
         return np.asarray(np.broadcast_to(array, shape), order="C")
@@ -171,9 +182,16 @@ class NumpyBackend(Backend):
 BACKEND: Backend = NumpyBackend()
 
 
-def backend_of(value: Any, name: str) -> Backend:
-    if hasattr(type(value), "__cuda_array_interface__"):
-        raise TypeError(
-            f"{name} must be a NumPy, PyTorch or JAX array, got {type(value)}; `torch.from_dlpack` shares its memory"
-        )
-    return BACKEND
+class Numpy(Library):
+    name, array_class = "numpy", "ndarray"
+
+    def backend_of(self, value: Any, name: str) -> Backend:
+        if type(value) is not np.ndarray and hasattr(type(value), "__cuda_array_interface__"):
+            raise TypeError(
+                f"{name} must be a NumPy, PyTorch or JAX array, got {type(value)}; "
+                "`torch.from_dlpack` shares its memory"
+            )
+        return BACKEND
+
+    def backend_on(self, device: Any) -> Backend:
+        return BACKEND

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keysift.backends.registry import is_compiling
+from keysift.backends.torch.hooks import is_compiling
 
 
 class Structure(NamedTuple):

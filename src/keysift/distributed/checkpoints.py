@@ -1,31 +1,16 @@
-"""Saving and loading under any number of ranks. `storage/folders.py` has the format."""
+"""Loads a checkpoint under any number of ranks. `storage/folders.py` has the format."""
 
 from __future__ import annotations
 
 import os
-import uuid
 from typing import Any
 
 from keysift.backends import backend_on
 from keysift.core.dtypes import INT64
+from keysift.distributed.communicator import Communicator
 from keysift.distributed.hash_map import ShardedHashMap
 from keysift.distributed.indexer import ShardedIndexer
-from keysift.distributed.sharded import Sharded
-from keysift.distributed.team import Team
-from keysift.storage import files, folders
-
-
-def save(container: Sharded, path: Any) -> None:
-    team = container._team
-    stamp = team.gather_objects(uuid.uuid4().hex[:12])[0]
-    with team.step("save"):
-        folder = files.as_path(path)
-        pieces = folders.write_pieces(folder, f"{stamp}-{team.rank}", container._local)
-    everyones = [piece for pieces in team.gather_objects(pieces) for piece in pieces]
-    with team.step("commit"):
-        if team.rank == 0:
-            kind = "Indexer" if isinstance(container, ShardedIndexer) else "HashMap"
-            folders.commit(folder, folders.Manifest(kind, container._layout(), container.frozen, everyones))
+from keysift.storage import disk, folders
 
 
 def load(path: str | os.PathLike[str], group: Any = None, device: Any = None) -> ShardedHashMap | ShardedIndexer:
@@ -35,11 +20,11 @@ def load(path: str | os.PathLike[str], group: Any = None, device: Any = None) ->
 
     >>> ix = ks.distributed.load("checkpoints/ids")  # doctest: +SKIP
     """
-    team = Team(group)
-    with team.step("load"):
-        folder = files.as_path(path)
+    comm = Communicator(group)
+    with comm.step("load"):
+        folder = disk.as_path(path)
         manifest = folders.read_manifest(folder)
-        backend = backend_on("torch", device or team.default_device() or "cpu")
+        backend = backend_on("torch", device or comm.default_device() or "cpu")
     layout, container = manifest.layout, None
     if manifest.container == "Indexer":
         container = ShardedIndexer(
@@ -47,11 +32,11 @@ def load(path: str | os.PathLike[str], group: Any = None, device: Any = None) ->
         )
     loaded = ShardedHashMap(group, **layout, device=backend.device) if container is None else container
 
-    for first in range(0, len(manifest.pieces), team.size):
-        with team.step("read"):
+    for first in range(0, len(manifest.pieces), comm.size):
+        with comm.step("read"):
             keys = backend.empty((0, *layout["key_shape"]), layout["key_dtype"] or INT64)
             values = backend.empty((0, *(layout["value_shape"] or ())), layout["value_dtype"] or INT64)
-            for piece in manifest.pieces[first + team.rank : first + team.rank + 1]:
+            for piece in manifest.pieces[first + comm.rank : first + comm.rank + 1]:
                 keys, values = folders.read_piece(folder, manifest, piece, backend.device)
         loaded._restore_entries(keys, values)
     folders.require_count(folder, manifest, len(loaded))

@@ -7,8 +7,7 @@ from typing import Any, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from keysift.backends import Array, Backend, as_flag, as_mask, is_empty_list
-from keysift.backends.base import untraced
+from keysift.backends import Array, Backend, as_flag, as_mask, is_empty_list, untraced
 from keysift.core.dtypes import BOOL, FLOAT32
 from keysift.core.interrupts import atomic
 from keysift.core.typing import No, Reduce, Yes
@@ -61,7 +60,7 @@ class ShardedHashMap(Sharded):
     ) -> Tensor | None:
         """Do what `HashMap.insert` does. Each rank reduces its own batch first, so a key is sent once."""
         layout, backend = self._agree_on_layout(keys, values), self._backend_for(keys)
-        with self._team.step(f"insert(reduce={reduce!r}, return_won={return_won!r})") as step:
+        with self._comm.step(f"insert(reduce={reduce!r}, return_won={return_won!r})") as step:
             self._local._begin_write()
             batch = HashMap(**layout or self._layout(), device=backend.device)
             # Rounding each rank's sum to 16 bits would lose what one map keeps.
@@ -111,7 +110,7 @@ class ShardedHashMap(Sharded):
     def erase(self, keys: Any, *, mask: Any = None) -> None:
         """Do what `HashMap.erase` does."""
         local, backend = self._local, self._backend_for(keys)
-        with self._team.step("erase") as step:
+        with self._comm.step("erase") as step:
             if not self._settled or local._key is None:
                 return local.erase(keys, mask=mask)
             local._begin_write()

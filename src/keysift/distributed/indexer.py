@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from keysift.backends import Array, Backend, as_flag, as_mask
-from keysift.backends.base import untraced
+from keysift.backends import Array, Backend, as_flag, as_mask, untraced
 from keysift.core.dtypes import INT64
 from keysift.core.interrupts import atomic
 from keysift.core.typing import No, Yes
@@ -30,6 +29,8 @@ class ShardedIndexer(Sharded):
     >>> ix = ks.distributed.ShardedIndexer()  # doctest: +SKIP
     >>> ids = ix.insert(keys)  # doctest: +SKIP
     """
+
+    _saved_as = "Indexer"
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class ShardedIndexer(Sharded):
         """Do what `Indexer.insert` does."""
         layout, backend = self._agree_on_layout(keys, 0), self._backend_for(keys)
         key_shape = self._local._key_shape
-        with self._team.step("insert") as step:
+        with self._comm.step("insert") as step:
             self._local._begin_write()
             if layout is None:
                 return Indexer(key_shape=key_shape, device=backend.device).insert(
@@ -78,7 +79,7 @@ class ShardedIndexer(Sharded):
         mine = route.send_keys()
         _, claims = Indexer(key_shape=key_shape).insert(mine, mask=~self._local.contains(mine), return_new=True)
         claimed = route.answer(claims)
-        first_id = len(self) + sum(self._team.counts("number", int(claimed.sum()))[: self._team.rank])
+        first_id = len(self) + sum(self._comm.counts("number", int(claimed.sum()))[: self._comm.rank])
         self._local.insert(mine, route.send(first_id + claimed.cumsum(0) - 1), mask=claims)
         ids = route.answer(self._local.get(mine))
         self._by_id.insert(ids, distinct, mask=claimed)
@@ -98,7 +99,7 @@ class ShardedIndexer(Sharded):
     def decode(self, ids: Any) -> Tensor:
         """Do what `Indexer.decode` does."""
         backend = self._backend_for(ids)
-        with self._team.step("decode"):
+        with self._comm.step("decode"):
             ids = arguments.take_ids(backend, ids)
         return self._by_id.get(ids, default=0)
 
@@ -119,7 +120,7 @@ class ShardedIndexer(Sharded):
     def _restore_entries(self, keys: Array, ids: Array) -> None:
         backend: Backend = self._backend_for(keys)
         self._settle(self._layout(), backend)
-        with self._team.step("restore") as step:
+        with self._comm.step("restore") as step:
             route = self._route(step, backend, keys)
         self._local.insert(route.send_keys(), route.send(ids))
         self._by_id.insert(ids, keys)

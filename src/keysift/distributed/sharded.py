@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+import uuid
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from keysift.backends import Array, Backend, as_count, as_flag, backend_on
-from keysift.backends.base import untraced
+from keysift.backends import Array, Backend, as_count, as_flag, backend_on, untraced
 from keysift.core.dtypes import BOOL, INT64
 from keysift.core.interrupts import atomic
+from keysift.distributed.communicator import Communicator, Step, as_bytes, from_bytes
 from keysift.distributed.routing import Route
-from keysift.distributed.team import Step, Team, as_bytes, from_bytes
 from keysift.hashing import HashMap, arguments
 from keysift.hashing.ops import batch_shape
+from keysift.storage import disk, folders
 
 S = TypeVar("S", bound="Sharded")
 _SLACK = 1.1
@@ -23,18 +24,21 @@ _SLACK = 1.1
 
 
 class Sharded:
+    _saved_as = "HashMap"
+    """The plain container that a checkpoint is loaded as."""
+
     def __init__(self, group: Any, capacity: int | None, grow: bool, device: Any, **options: Any) -> None:
-        self._team = Team(group)
-        with self._team.step(type(self).__name__):
+        self._comm = Communicator(group)
+        with self._comm.step(type(self).__name__):
             if not as_flag(grow, "grow"):
                 raise ValueError("grow must be True: a sharded container always grows")
             self._share = 0 if capacity is None else self._share_of(as_count(capacity, "capacity"))
-            device = self._team.default_device() if device is None else device
+            device = self._comm.default_device() if device is None else device
             self._device = device if device is None else backend_on("torch", device).device
             # This one checks the options and keeps them, until the first write settles the rest.
             self._local = HashMap(**options)
         self._settled = False
-        if len(set(layouts := self._team.gather_objects(str(self._layout())))) > 1:
+        if len(set(layouts := self._comm.gather_objects(str(self._layout())))) > 1:
             raise ValueError(f"all ranks must give the same dtypes and shapes, got {layouts} by rank")
 
     # For subclasses
@@ -53,10 +57,10 @@ class Sharded:
         """The dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
         if self._settled:
             return self._layout()
-        with self._team.step("first write"):
+        with self._comm.step("first write"):
             trial = HashMap(**self._layout(), device=self._backend_for(keys).device)
             trial.insert(keys, values)
-        offers = self._team.gather_objects(self._layout(trial))
+        offers = self._comm.gather_objects(self._layout(trial))
         return next((offer for offer in offers if None not in offer.values()), None)
 
     def _settle(self, layout: dict[str, Any], backend: Backend) -> None:
@@ -65,13 +69,13 @@ class Sharded:
             self._device, self._settled = backend.device, True
 
     def _route(self, step: Step, backend: Backend, keys: Array, mask: Array | None = None) -> Route:
-        return Route(self._team, step, backend, keys, self._local._key_shape, mask)
+        return Route(self._comm, step, backend, keys, self._local._key_shape, mask)
 
     @untraced
     def _find(self, call: str, keys: Any, default: Any = None, need_found: bool = False) -> tuple[Array, Array | None]:
         """Values, and whether each key was found where that is needed, in three collectives."""
         local, backend = self._local, self._backend_for(keys)
-        with self._team.step(call) as step:
+        with self._comm.step(call) as step:
             if not self._settled:
                 empty = HashMap(**self._layout(), device=backend.device)
                 values, found = empty.find(keys)
@@ -106,11 +110,11 @@ class Sharded:
         """Return all ranks' keys and values, in no particular order."""
         local = self._local if self._settled else HashMap(**self._layout(), device=self._backend_for().device)
         keys, values = local.items()
-        counts = self._team.counts(call, len(keys), keys.is_cuda)
-        return self._team.gather(keys, counts), self._team.gather(values, counts)
+        counts = self._comm.counts(call, len(keys), keys.is_cuda)
+        return self._comm.gather(keys, counts), self._comm.gather(values, counts)
 
     def _share_of(self, count: int) -> int:
-        return count if self._team.size == 1 else math.ceil(_SLACK * count / self._team.size)
+        return count if self._comm.size == 1 else math.ceil(_SLACK * count / self._comm.size)
 
     def _tables(self) -> list[HashMap]:
         return [self._local]
@@ -118,21 +122,27 @@ class Sharded:
     @untraced
     @atomic
     def _on_every_table(self, call: str, *arguments: Any) -> None:
-        with self._team.step(call):
+        with self._comm.step(call):
             pass
         for table in self._tables():
             getattr(table, call)(*arguments)
 
     def _save_shards(self, path: Any) -> None:
-        from keysift.distributed.checkpoints import save
-
-        save(self, path)
+        comm = self._comm
+        stamp = comm.gather_objects(uuid.uuid4().hex[:12])[0]
+        with comm.step("save"):
+            folder = disk.as_path(path)
+            pieces = folders.write_pieces(folder, f"{stamp}-{comm.rank}", self._local)
+        everyones = [piece for pieces in comm.gather_objects(pieces) for piece in pieces]
+        with comm.step("commit"):
+            if comm.rank == 0:
+                folders.commit(folder, folders.Manifest(self._saved_as, self._layout(), self.frozen, everyones))
 
     # For users
 
     def __len__(self) -> int:
         """The entries on all ranks. Collective."""
-        return sum(self._team.counts("len", len(self._local)))
+        return sum(self._comm.counts("len", len(self._local)))
 
     @property
     def size(self) -> Tensor:
@@ -147,12 +157,12 @@ class Sharded:
     @property
     def capacity(self) -> int:
         """The room on all ranks. Collective."""
-        return sum(self._team.counts("capacity", max(self._share, self._local.capacity)))
+        return sum(self._comm.counts("capacity", max(self._share, self._local.capacity)))
 
     @property
     def nbytes(self) -> int:
         """The memory held on all ranks. Collective."""
-        return sum(self._team.counts("nbytes", sum(table.nbytes for table in self._tables())))
+        return sum(self._comm.counts("nbytes", sum(table.nbytes for table in self._tables())))
 
     @property
     def device(self) -> Any:
@@ -168,7 +178,7 @@ class Sharded:
     @atomic
     def reserve(self, n: int) -> None:
         """Make room for `n` entries in all. Collective."""
-        with self._team.step("reserve"):
+        with self._comm.step("reserve"):
             share = self._share_of(as_count(n, "n"))
             for table in self._tables():
                 table.reserve(share)
@@ -188,7 +198,7 @@ class Sharded:
 
     def to(self: S, device: Any) -> S:
         """A copy with this rank's entries on a device. Collective."""
-        with self._team.step("to"):
+        with self._comm.step("to"):
             moved = self._moved(backend_on("torch", device).device)
         return moved
 
@@ -207,4 +217,4 @@ class Sharded:
         raise TypeError(f"one rank holds only part of a {type(self).__name__}; save it with keysift.save on all ranks")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(rank {self._team.rank} of {self._team.size} holds {self._local!r})"
+        return f"{type(self).__name__}(rank {self._comm.rank} of {self._comm.size} holds {self._local!r})"

@@ -7,8 +7,9 @@ from typing import Any, Generic, TypedDict, overload
 from typing_extensions import NamedTuple, Unpack
 
 from keysift.backends import Array, Backend, as_dtype, as_flag, as_mask, columns, is_empty_list
-from keysift.container import reads, writes
+from keysift.container import locked, traceable
 from keysift.core.dtypes import BOOL, DType
+from keysift.core.operation import Spec
 from keysift.core.typing import A_co, No, Reduce, Yes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
@@ -49,6 +50,7 @@ class HashMap(KeyedContainer):
     [3.0, 2.0, nan]
     """
 
+    _saved_as = "HashMap"
     _columns: columns.Names = ()
 
     def __init__(
@@ -68,6 +70,12 @@ class HashMap(KeyedContainer):
         if self._value is not None:
             self._allocate_early()
 
+    def _has_dtypes(self) -> bool:
+        return self._key is not None and self._value is not None
+
+    def _value_spec(self, keys: Any) -> Spec:
+        return self._per_key(keys, self._value, self._value_shape or ())
+
     def _schema(self, backend: Backend, key: DType) -> Schema:
         return Schema(key, self._key_shape, self._value or backend.index_dtype, self._value_shape or ())
 
@@ -77,7 +85,7 @@ class HashMap(KeyedContainer):
     def insert(self, keys: Any, values: Any, *, return_won: Yes, **kw: Unpack[InsertKeywords]) -> Array: ...
     @overload
     def insert(self, keys: Any, values: Any, *, return_won: bool, **kw: Unpack[InsertKeywords]) -> Any: ...
-    @writes
+    @traceable(lambda self, keys, *_, return_won=False, **__: [self._per_key(keys, BOOL)] if return_won else [])
     def insert(
         self, keys: Any, values: Any, *, reduce: Reduce = "last", mask: Any = None, return_won: bool = False
     ) -> Array | None:
@@ -115,7 +123,7 @@ class HashMap(KeyedContainer):
         self._value, self._value_shape, self._columns = value, value_shape, names
         return won
 
-    @reads
+    @traceable(lambda self, keys, default=None: [self._value_spec(keys)])
     def get(self, keys: Any, default: Any = None) -> Array:
         """Return the values of `keys`. Does not wait for the GPU.
 
@@ -138,7 +146,7 @@ class HashMap(KeyedContainer):
             columns.check_order(self._columns, default, "default")
         return table.lookup(keys, mask, arguments.take_default(backend, default, table.schema.value))[0]
 
-    @reads
+    @traceable(lambda self, keys: [self._value_spec(keys), self._per_key(keys, BOOL)], lambda _, pair: Found(*pair))
     def find(self, keys: Any) -> Found:
         """Return the values of `keys`, as `get` gives them, and whether each is present. Does not wait for the GPU.
 
@@ -152,7 +160,7 @@ class HashMap(KeyedContainer):
             *table.lookup(keys, mask, arguments.take_default(table.backend, None, table.schema.value), found=True)
         )
 
-    @reads
+    @traceable(lambda self, keys: [self._per_key(keys, BOOL)])
     def contains(self, keys: Any) -> Array:
         """Return whether each key is present. Does not wait for the GPU.
 
@@ -162,7 +170,7 @@ class HashMap(KeyedContainer):
         table, keys, mask = self._queries(keys)
         return table.lookup(keys, mask, values=False, found=True)[1]
 
-    @writes
+    @traceable(lambda *_, **__: [])
     def erase(self, keys: Any, *, mask: Any = None) -> None:
         """Remove `keys`, where `mask` is true; missing ones are ignored. Does not wait for the GPU.
 
@@ -181,7 +189,7 @@ class HashMap(KeyedContainer):
             mask = fits if mask is None else table.backend.asarray(fits & mask, "mask")
         table.erase(keys, mask)
 
-    @reads
+    @locked
     def items(self) -> tuple[Array, Array]:
         """Return all keys and their values, by ascending key. Waits for the GPU.
 

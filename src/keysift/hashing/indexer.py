@@ -8,8 +8,10 @@ from typing import Any, TypedDict, overload
 from typing_extensions import Unpack
 
 from keysift.backends import Array, Backend, as_flag, as_mask, columns, is_empty_list, is_literal
-from keysift.container import reads, writes
-from keysift.core.dtypes import BOOL, DType
+from keysift.backends.literals import shape_of
+from keysift.container import locked, traceable
+from keysift.core.dtypes import BOOL, INT64, DType
+from keysift.core.operation import Spec
 from keysift.core.typing import No, Yes
 from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
@@ -36,6 +38,8 @@ class Indexer(KeyedContainer):
     [0, 1, 0, 2]
     """
 
+    _saved_as = "Indexer"
+
     def __init__(
         self,
         capacity: int | None = None,
@@ -51,13 +55,16 @@ class Indexer(KeyedContainer):
     def _schema(self, backend: Backend, key: DType) -> Schema:
         return Schema(key, self._key_shape, backend.index_dtype, None)
 
+    def _insert_results(self, keys: Any, *_: Any, return_new: bool = False, **__: Any) -> list[Spec]:
+        return [self._per_key(keys, INT64), *([self._per_key(keys, BOOL)] if return_new else [])]
+
     @overload
     def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> Array: ...
     @overload
     def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Array, Array]: ...
     @overload
     def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
-    @writes
+    @traceable(_insert_results)
     def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
         """Return the ids of `keys`, and give new keys theirs. Waits for the GPU only if the indexer may have to grow.
 
@@ -84,7 +91,7 @@ class Indexer(KeyedContainer):
         self._adopt(table)
         return results
 
-    @reads
+    @traceable(lambda self, keys: [self._per_key(keys, INT64)])
     def lookup(self, keys: Any) -> Array:
         """Return the ids of `keys`, with -1 for unknown ones. Does not wait for the GPU.
 
@@ -96,7 +103,7 @@ class Indexer(KeyedContainer):
         table, keys, mask = self._queries(keys)
         return table.lookup(keys, mask)[0]
 
-    @reads
+    @locked
     def keys(self) -> Array:
         """Return all keys, by id. Waits for the GPU.
 
@@ -108,7 +115,7 @@ class Indexer(KeyedContainer):
         table = self._table or self._empty_table()
         return table.keys(table.count())
 
-    @reads
+    @traceable(lambda self, ids: [Spec((*shape_of(ids), *self._key_shape), self._key)])
     def decode(self, ids: Any) -> Array:
         """Return the keys of `ids`, with zeros where an id has none. Does not wait for the GPU.
 
@@ -120,7 +127,7 @@ class Indexer(KeyedContainer):
         table = self._table or self._empty_table(self._backend_for(ids, "ids"))
         return table.decode(arguments.take_ids(table.backend, ids))
 
-    @writes
+    @locked
     def index_put_(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
         """Do `table[self.insert(keys)] = values`, or `+=` with `accumulate`, and return `table`. Waits for the GPU.
 
@@ -132,7 +139,7 @@ class Indexer(KeyedContainer):
         """
         self._begin_write()
         accumulate = as_flag(accumulate, "accumulate")
-        home = rows.place_of_writable(table)
+        home = rows.backend_of_writable(table)
         backend = self._backend_for(table if is_literal(keys) else keys, "keys")
         taken = arguments.take_keys(backend, keys, self._key, self._key_shape)
         batch = batch_shape(taken.shape, self._key_shape)
@@ -153,7 +160,7 @@ class Indexer(KeyedContainer):
         unknown = assign_ids_alone(backend, keys, self._key_shape, backend.asarray(known < 0, "mask"))[0].count()
         return min(count + unknown, most) if unknown and most > count else int(known.max()) + 1
 
-    @writes
+    @locked
     def index_put(self, table: Any, keys: Any, values: Any, accumulate: bool = False) -> Array:
         """Do `index_put_` on a copy of `table`, and return the copy. Waits for the GPU.
 
@@ -165,7 +172,7 @@ class Indexer(KeyedContainer):
         result = self.index_put_(home.copy(home.asarray(table, "table")), keys, values, accumulate)
         return rows.deliver(home, result, self._backend)
 
-    @reads
+    @traceable(inline=lambda *_, default=None, **__: default is not None)
     def index_select(self, table: Any, keys: Any, dim: int = 0, *, default: Any = None) -> Array:
         """Return the slices of `table` at the ids of `keys` along `dim`, whose axis the batch's shape replaces.
 

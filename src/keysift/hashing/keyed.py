@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keysift.backends import Array, Backend, as_count, as_dtype, backend_on
-from keysift.container import Container, reads, writes
-from keysift.core.dtypes import BOOL, INT32, DType
+from keysift.backends.literals import shape_of
+from keysift.container import Container, locked, traceable
+from keysift.core.dtypes import BOOL, INT32, INT64, DType
+from keysift.core.operation import Spec
 from keysift.errors import FrozenError
 from keysift.hashing.arguments import as_item_shape, dtype_of_queries, require_storable, take_queries
 from keysift.hashing.geometry import OVERFLOWED, Schema, for_reading, for_writing
@@ -34,6 +36,15 @@ class KeyedContainer(Container):
     @abstractmethod
     def _schema(self, backend: Backend, key: DType) -> Schema:
         """Returns the dtypes and shapes that are settled so far, with a guess for the rest."""
+
+    def _has_dtypes(self) -> bool:
+        return self._key is not None
+
+    def _per_key(self, keys: Any, dtype: Any, item_shape: tuple[int, ...] = ()) -> Spec:
+        """Returns the spec of a result that has one item for each of `keys`, as the caller gave them."""
+        shape = shape_of(keys)
+        is_empty_list = isinstance(keys, (list, tuple, range)) and not keys
+        return Spec((*(shape if is_empty_list else shape[: len(shape) - len(self._key_shape)]), *item_shape), dtype)
 
     def _allocate_early(self) -> None:
         """Allocates the table if the backend and key dtype are known, so that the first write can be captured."""
@@ -82,11 +93,11 @@ class KeyedContainer(Container):
 
     def _empty_table(self, backend: Backend | None = None, key: DType | None = None) -> Table:
         """Returns an empty table that answers reads before the first write."""
-        backend = backend or self._idle_place()
+        backend = backend or self._idle_backend()
         return Table.create(backend, self._schema(backend, key or self._key or backend.index_dtype), 0)
 
-    def _idle_place(self) -> Backend:
-        return self._backend or backend_on(self._library or "numpy", "cpu")
+    def _idle_backend(self) -> Backend:
+        return self._backend or backend_on(self._library, "cpu")
 
     def _arrays(self) -> Sequence[Array]:
         return self._table.state if self._table else ()
@@ -134,7 +145,7 @@ class KeyedContainer(Container):
         if settings["frozen"]:
             self.freeze()
 
-    @reads
+    @locked
     def _describe(self, *details: str) -> str:
         fields = [
             f"size={len(self)}",
@@ -152,31 +163,31 @@ class KeyedContainer(Container):
     # For users
 
     @property
-    @reads
+    @traceable(lambda self: [Spec((), INT64)])
     def size(self) -> Array:
         """The number of entries, as a new 0-d array. Does not wait for the GPU."""
         if self._table is None:
-            return (backend := self._idle_place()).full((), 0, backend.index_dtype)
+            return (backend := self._idle_backend()).full((), 0, backend.index_dtype)
         return self._table.size()
 
-    @reads
+    @locked
     def __len__(self) -> int:
         """The number of entries. Waits for the GPU."""
         self._bound = self._table.count() if self._table else 0
         return self._bound
 
     @property
-    @reads
+    @traceable(lambda self: [Spec((), BOOL)])
     def overflowed(self) -> Array:
         """Whether a key was turned away since the last `clear`, as a new 0-d array. Does not wait for the GPU."""
-        return self._idle_place().full((), False, BOOL) if self._table is None else self._table.overflowed()
+        return self._idle_backend().full((), False, BOOL) if self._table is None else self._table.overflowed()
 
     @property
     def capacity(self) -> int:
         """How many entries fit: exactly with `grow=False`, else before the next growth. Does not wait for the GPU."""
         return self._room() if self._grow else self._capacity
 
-    @reads
+    @locked
     def _room(self) -> int:
         if self._table is None:
             return self._capacity
@@ -187,7 +198,7 @@ class KeyedContainer(Container):
         """Whether `freeze` is in force. Does not wait for the GPU."""
         return self._frozen
 
-    @writes
+    @locked
     def reserve(self, n: int) -> None:
         """Make room for `n` entries in all; with `grow=False`, raise the capacity to `n`. May wait for the GPU.
 
@@ -206,7 +217,7 @@ class KeyedContainer(Container):
             self._table = table.rebuilt(for_writing(table.schema, max(n, self._bound), not self._grow))
         self._capacity = max(self._capacity, n)
 
-    @writes
+    @traceable(lambda *_, **__: [])
     def clear(self) -> None:
         """Remove all entries and reset `overflowed`; keep the memory and the dtypes. Does not wait for the GPU."""
         self._begin_write()
@@ -214,7 +225,7 @@ class KeyedContainer(Container):
             self._table.clear()
         self._bound = 0
 
-    @writes
+    @locked
     def freeze(self) -> None:
         """Repack the table for reading. Until `unfreeze`, a write raises `FrozenError`. Waits for the GPU.
 
@@ -230,7 +241,7 @@ class KeyedContainer(Container):
             self._table = self._table.rebuilt(for_reading(self._table.schema, self._bound))
         self._frozen = True
 
-    @writes
+    @locked
     def unfreeze(self) -> None:
         """Allow writes again. May wait for the GPU."""
         if self._table is not None and self._frozen:

@@ -16,18 +16,16 @@ from keysift.hashing.table import Table
 def take_table(table: Any) -> tuple[Backend, Array]:
     """The table stays in its own backend. An array is not made contiguous: that would copy all its rows."""
     backend = backend_of(table, "table")
-    if backend.library == "numpy" and not (isinstance(table, np.ndarray) and table.dtype.isnative):
-        table = backend.asarray(table, "table")
     table = backend.plain(table, "table")
     if table.ndim == 0:
         raise ValueError("table must have rows, got a 0-d array")
     return backend, table
 
 
-def place_of_writable(table: Any) -> Backend:
+def backend_of_writable(table: Any) -> Backend:
     """Raises now whatever writing to the table would raise later."""
     backend = backend_of(table, "table")
-    if backend.library == "numpy" and not isinstance(table, np.ndarray):
+    if not backend.is_array(table):
         raise TypeError(f"table must be an array, to be changed in place, got {type(table).__name__}; use index_put")
     take_table(table)
     nothing = backend.empty((0, *table.shape[1:]), backend.dtype(table))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-from keysift.backends import Array, Backend, as_flag, backend_of
-from keysift.backends.base import untraced
+from keysift.backends import Array, Backend, as_flag, backend_of, untraced
 from keysift.core.typing import A, Like, No, Shape, Yes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from keysift import hashing, queueing
 from keysift.backends import trees
-from keysift.backends.jax import backend as on_jax
+from keysift.backends.jax.backend import backend_on
 from keysift.core.typing import No, Reduce, Yes
 from keysift.hashing.hash_map import InsertKeywords
 from keysift.hashing.indexer import IndexerKeywords
@@ -136,7 +136,7 @@ class PriorityQueue(Immutable):
     _MUTABLE = queueing.PriorityQueue
 
     def __init__(self, capacity: int, *, key_dtype: Any, value_like: Any = None, largest: bool = False) -> None:
-        backend = on_jax.backend_on(None)
+        backend = backend_on(None)
         leaves, structure = trees.flatten(value_like)
         examples = trees.unflatten(structure, [backend.asarray(leaf, "value_like") for leaf in leaves])
         self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest)

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from keysift.backends import Array, Backend, as_dtype, backend_on
-from keysift.backends.jax import backend as on_jax
-from keysift.backends.jax import calls as jax_calls
+from keysift.backends import Array, Backend, as_dtype
+from keysift.backends.jax.backend import backend_of, backend_on, in_shard_map, looking_at_once
+from keysift.backends.jax.calls import native_dtype
 from keysift.container import Container
 from keysift.jax import stamps
-from keysift.storage import pickles
+from keysift.storage import pickles, snapshot
 
 T = TypeVar("T", bound="Immutable")
 
@@ -44,6 +44,8 @@ class Immutable:
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        if "_MUTABLE" in vars(cls):
+            snapshot.CLASSES[f"jax.{cls._MUTABLE._saved_as}"] = cls
 
     def _flatten(self) -> tuple[tuple[Array, ...], _Static]:
         traced = self._trace is not None
@@ -63,10 +65,10 @@ class Immutable:
     def _create(self, capacity: int, **options: Any) -> None:
         for name, value in options.items():
             if name.endswith("dtype"):
-                jax_calls.native_dtype(as_dtype(value, name), name)
+                native_dtype(as_dtype(value, name), name)
         container = self._MUTABLE(capacity, grow=False, **options)
         container._library = "jax"
-        container._allocate_in(on_jax.backend_on(None, owns_state=False))
+        container._allocate_in(backend_on(None, owns_state=False))
         self._absorb(container)
 
     def _absorb(self, container: Container) -> None:
@@ -97,7 +99,7 @@ class Immutable:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._state):
             raise TypeError(f"this {type(self).__name__} has shapes but no contents, as `jax.eval_shape` leaves it")
         state = [array if isinstance(array, jax.Array) else jax.numpy.asarray(array) for array in self._state]
-        backend = on_jax.backend_of(state[0], "the container", owns_state=False)
+        backend = backend_of(state[0], "the container", owns_state=False)
         return self._static.shell._over(backend.after(after), state)
 
     def _is_whole(self) -> bool:
@@ -146,10 +148,10 @@ class Immutable:
         leaf = self._state[0]
         if not self._is_whole() or self._trace is not None or not isinstance(leaf, jax.Array | np.ndarray):
             why = "traced or batched"
-        elif on_jax.in_shard_map() or (isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1)):
+        elif in_shard_map() or (isinstance(leaf, jax.Array) and (leaf.is_deleted() or len(leaf.devices()) > 1)):
             why = "donated or on several devices"
         else:
-            with on_jax.looking_at_once():
+            with looking_at_once():
                 return f"jax.{self._open()!r}"
         return f"jax.{type(self).__name__}(capacity={self.capacity}, {why})"
 
@@ -189,7 +191,7 @@ class Immutable:
 
         Use this and not `jax.device_put` between the CPU and a GPU, whose kernels lay out the state differently.
         """
-        backend = backend_on("jax", device)
+        backend = backend_on(device)
         *_, settings, contents = self._snapshot()
         return self._restore(
             settings, {name: backend.asarray(array, name) for name, array in contents.items()}, backend

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from keysift.backends import Array
-from keysift.backends.jax import backend as on_jax
+from keysift.backends.jax.backend import in_shard_map, looking_at_once
 
 _START, _END = 62, 64
 _MAGIC = int.from_bytes(b"sift", "little")
@@ -33,13 +33,13 @@ def is_foreign(leaf: Any, stamp: int) -> bool:
     """Whether a state's first leaf, or a batch of them, is seen to have another stamp. Waits for the device."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
         return False
-    if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END or on_jax.in_shard_map():
+    if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END or in_shard_map():
         return False
     if isinstance(leaf, np.ndarray):
         words = leaf[..., _START:_END]
     elif leaf.is_deleted() or not (shards := leaf.addressable_shards) or shards[0].data.shape[-1] != leaf.shape[-1]:
         return False
     else:
-        with on_jax.looking_at_once():
+        with looking_at_once():
             words = jax.device_get(jax.lax.slice_in_dim(shards[0].data, _START, _END, axis=-1))
     return bool(((words[..., 0] == _MAGIC) & (words[..., 1] != stamp)).any())

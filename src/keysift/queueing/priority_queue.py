@@ -17,10 +17,20 @@ from keysift.backends import (
     require_numbers,
     trees,
 )
-from keysift.container import Container, reads, writes
-from keysift.core.dtypes import DType
+from keysift.container import Container, locked, traceable
+from keysift.core.dtypes import BOOL, INT64, DType
+from keysift.core.operation import Spec
 from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
 from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
+
+
+def _popped_specs(queue: Any, n: int, **_: Any) -> list[Spec]:
+    values = [Spec((n, *shape), dtype) for shape, dtype in queue._values[1]]
+    return [Spec((n,), queue._key_dtype), *values, Spec((n,), BOOL)]
+
+
+def _as_popped(queue: Any, arrays: list[Array]) -> Any:
+    return Popped(arrays[0], trees.unflatten(queue._values[0], arrays[1:-1]), arrays[-1])
 
 
 class PriorityQueue(Container):
@@ -40,6 +50,8 @@ class PriorityQueue(Container):
     >>> queue.pop(2).values["node"].tolist()
     [10, 20]
     """
+
+    _saved_as = "PriorityQueue"
 
     def __init__(
         self,
@@ -63,7 +75,7 @@ class PriorityQueue(Container):
         self._most = 0  # A growing queue holds at most this many entries.
         self._allocate_if_settled()
 
-    @writes
+    @traceable(lambda *_, **__: [])
     def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> None:
         """Add the entries where `mask` is true. Waits for the GPU only if the queue grows and may be out of room.
 
@@ -91,7 +103,7 @@ class PriorityQueue(Container):
             self._keep(store)
         self._most = most
 
-    @writes
+    @traceable(_popped_specs, _as_popped)
     def pop(self, n: int, *, limit: Any = None) -> Popped:
         """Remove the `n` best entries, but none worse than `limit`, a number or a 0-d array. Does not wait.
 
@@ -106,7 +118,7 @@ class PriorityQueue(Container):
             self._most = max(0, self._most - int(n))
         return popped
 
-    @reads
+    @traceable(_popped_specs, _as_popped)
     def peek(self, n: int) -> Popped:
         """Return what `pop(n)` would return, without removing it. Does not wait for the GPU.
 
@@ -117,7 +129,7 @@ class PriorityQueue(Container):
         """
         return (self._store or self._stand_in()).peek(n)
 
-    @writes
+    @traceable(lambda *_, **__: [])
     def clear(self) -> None:
         """Remove all entries and reset `overflowed`. Keeps the storage, and does not wait for the GPU.
 
@@ -132,7 +144,7 @@ class PriorityQueue(Container):
             self._store.reset()
         self._most = 0
 
-    @writes
+    @locked
     def reserve(self, n: int) -> None:
         """Raise the capacity to at least `n`, also in a fixed queue. May wait for the GPU and move the storage.
 
@@ -155,13 +167,13 @@ class PriorityQueue(Container):
         return self._capacity
 
     @property
-    @reads
+    @traceable(lambda self: [Spec((), INT64)])
     def size(self) -> Array:
         """The number of entries, as a new 0-d array. Does not wait for the GPU."""
         return (self._store or self._stand_in()).size
 
     @property
-    @reads
+    @traceable(lambda self: [Spec((), BOOL)])
     def overflowed(self) -> Array:
         """Whether a fixed queue dropped an entry since `clear`, as a new 0-d array. Does not wait for the GPU."""
         return (self._store or self._stand_in()).overflowed
@@ -176,6 +188,9 @@ class PriorityQueue(Container):
         return f"PriorityQueue({', '.join(parts)})"
 
     # Settling
+
+    def _has_dtypes(self) -> bool:
+        return self._key_dtype is not None and self._values is not None
 
     def _create(self, backend: Backend, key_dtype: DType, structure: trees.Structure, leaves: Leaves) -> Store:
         return Store.create(backend, Form(self._capacity, not self._grow, self._largest, key_dtype, leaves), structure)
@@ -193,7 +208,7 @@ class PriorityQueue(Container):
 
     def _stand_in(self, limit: Any = None) -> Store:
         """Returns an empty store that answers reads while the types are open."""
-        backend = self._backend or backend_on(self._library or "numpy", "cpu")
+        backend = self._backend or backend_on(self._library, "cpu")
         _refuse_allocation(backend, _UNSETTLED)
         example = 0.0 if limit is None or is_literal(limit) else limit
         key_dtype = self._key_dtype or spec_of(example, "limit", backend).dtype

@@ -40,7 +40,7 @@ def _scaled(backend: Backend, probs: Array) -> Array:
     top = backend.row_max(backend.where(bits < FLOAT64.infinity_bits, bits, backend.full((), 0, INT64)))
     exponent = (top >> _MANTISSA_BITS).clip(_TOP_EXPONENT, 2 * _BIAS)
     scale = backend.view((2 * _BIAS + _TOP_EXPONENT - exponent) << _MANTISSA_BITS, FLOAT64)
-    if backend.library != "jax":
+    if not backend.flushes_subnormals:
         return probs * scale
     # XLA reads subnormals as zero. Each is its bits times 2^-1074.
     unit = backend.view((2 * _BIAS + _TOP_EXPONENT - 1074 - exponent).clip(0, None) << _MANTISSA_BITS, FLOAT64)

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 from keysift.backends import Array, backend_on
 from keysift.core.dtypes import INT64
 from keysift.errors import FormatError
-from keysift.storage import files, settings, snapshot
+from keysift.storage import disk, settings, snapshot
 
 MANIFEST = "keysift.json"
 PIECE_BYTES = 64 << 20
+_LIBRARY = "torch"
+"""The format says that every checkpoint holds PyTorch tensors."""
 _PIECE = re.compile(r"piece-[0-9a-f]{12}-\d+-\d+\.safetensors")
 
 
@@ -37,7 +39,7 @@ class Manifest(NamedTuple):
 def write_pieces(folder: Path, label: str, table: Any) -> list[tuple[str, int]]:
     folder = folder.resolve()  # A link may name a folder that does not exist yet.
     folder.mkdir(exist_ok=True)
-    files.sync_folder(folder.parent)
+    disk.sync_folder(folder.parent)
     header, contents = snapshot.take(table)
     header["settings"].update(capacity=0, frozen=False)
     count = len(contents.get("keys", ()))
@@ -46,7 +48,7 @@ def write_pieces(folder: Path, label: str, table: Any) -> list[tuple[str, int]]:
     for number, start in enumerate(range(0, count, length)):
         name = f"piece-{label}-{number}.safetensors"
         part = {key: array[start : start + length] for key, array in contents.items()}
-        files.write(snapshot.Snapshot(header, part), folder / name)
+        disk.write(snapshot.Snapshot(header, part), folder / name)
         pieces.append((name, min(length, count - start)))
     return pieces
 
@@ -57,8 +59,8 @@ def commit(folder: Path, manifest: Manifest) -> None:
         raise FileNotFoundError(f"all ranks must save to one shared folder, but {folder} lacks {absent[0]}")
     layout = {name: settings.encode(value) for name, value in manifest.layout.items()}
     version = snapshot.lowest_version(manifest.layout)
-    content = {"version": version, "library": "torch", **manifest._asdict(), "layout": layout}
-    with files.replacing(folder / MANIFEST) as temporary:
+    content = {"version": version, "library": _LIBRARY, **manifest._asdict(), "layout": layout}
+    with disk.replacing(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps(content, indent=1), encoding="utf-8")
     for stale in {path.name for path in folder.iterdir()} - {name for name, _ in manifest.pieces}:
         if _PIECE.fullmatch(stale):
@@ -67,15 +69,13 @@ def commit(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    from keysift.hashing import HashMap
-
     folder.stat()  # Raises the usual error for a missing one.
     if not (folder / MANIFEST).is_file():
         raise FormatError(f"{folder} is not a folder with a finished checkpoint: there is no {MANIFEST} in it")
     with snapshot.reading(str(folder / MANIFEST)):
         content = snapshot.parse_header((folder / MANIFEST).read_text(encoding="utf-8"), str(folder / MANIFEST))
-        layout = {name: settings.decode(content["layout"][name], "torch") for name in _LAYOUT}
-        HashMap(**layout)
+        layout = {name: settings.decode(content["layout"][name], _LIBRARY) for name in _LAYOUT}
+        snapshot.CLASSES["HashMap"](**layout)
         pieces = [(name, int(count)) for name, count in content["pieces"]]
         if not all(_PIECE.fullmatch(name) for name, _ in pieces):
             raise ValueError("it names a file that is no piece")
@@ -92,10 +92,10 @@ def read_piece(folder: Path, manifest: Manifest, piece: tuple[str, int], device:
     name, count = piece
     if not (folder / name).is_file():
         raise FormatError(f"{folder} is damaged: {name} is missing")
-    header, contents = snapshot.take(files.load(folder / name, device=device))
+    header, contents = snapshot.take(disk.read(folder / name, device))
     with snapshot.reading(str(folder / name)):
         keys, values = contents["keys"], contents["values"]
-        layout = {key: settings.decode(header["settings"][key], "torch") for key in _LAYOUT}
+        layout = {key: settings.decode(header["settings"][key], _LIBRARY) for key in _LAYOUT}
         if len(keys) != count or layout != manifest.layout:
             raise ValueError(f"it should hold {count} entries of {manifest.layout}, not {len(keys)} of {layout}")
         if manifest.container == "Indexer" and not 0 <= values.min() <= values.max() < manifest.count:
@@ -110,17 +110,15 @@ def require_count(folder: Path, manifest: Manifest, distinct: int) -> None:
 
 def load_whole(folder: Path, device: Any) -> Any:
     """The checkpoint as one plain container."""
-    from keysift.hashing import HashMap, Indexer
-
-    manifest, backend = read_manifest(folder), backend_on("torch", device)
-    whole = HashMap(**manifest.layout, device=backend.device)
+    manifest, backend = read_manifest(folder), backend_on(_LIBRARY, device)
+    whole = snapshot.CLASSES["HashMap"](**manifest.layout, device=backend.device)
     for piece in manifest.pieces:
         whole.insert(*read_piece(folder, manifest, piece, backend.device))
     require_count(folder, manifest, len(whole))
     loaded: Any = whole
     if manifest.container == "Indexer":
-        layout = manifest.layout
-        loaded = Indexer(key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=backend.device)
+        layout, indexer = manifest.layout, snapshot.CLASSES["Indexer"]
+        loaded = indexer(key_dtype=layout["key_dtype"], key_shape=layout["key_shape"], device=backend.device)
         if manifest.count:
             keys, ids = whole.items()
             require_count(folder, manifest, len(ids.unique()))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import re
-import sys
 from typing import Any
 
 from keysift.backends import backend_on
+from keysift.backends.library import LIBRARIES
 from keysift.core.dtypes import SIGNED, UNSIGNED
 from keysift.errors import FormatError
 from keysift.storage import snapshot
@@ -17,8 +16,9 @@ from keysift.storage import snapshot
 
 def reduce(container: Any, as_tensors: bool = True) -> tuple[Any, ...]:
     taken = snapshot.take(container)
-    if as_tensors and taken.header["library"] == "torch" and taken.contents:
-        # As tensors, so that `map_location` moves them. PyTorch cannot unpickle wide unsigned ones.
+    library = taken.header["library"]
+    if as_tensors and library and LIBRARIES[library].pickles_arrays and taken.contents:
+        # They stay tensors, so that `map_location` moves them. PyTorch cannot unpickle wide unsigned ones.
         backend, contents = container._backend, dict(taken.contents)
         unsigned = [name for name, tensor in contents.items() if backend.dtype(tensor).kind == "u"]
         for name in unsigned:
@@ -27,8 +27,7 @@ def reduce(container: Any, as_tensors: bool = True) -> tuple[Any, ...]:
     from safetensors.numpy import save
 
     tensors, metadata = snapshot.to_tensors(taken)
-    device: Any = container.device or "cpu"
-    device = f"{device.platform}:{device.local_hardware_id}" if hasattr(device, "platform") else str(device)
+    device = LIBRARIES[library].device_name(container.device or "cpu") if library else "cpu"
     return rebuild, (metadata["keysift"], save(tensors), metadata["crc32"], device)
 
 
@@ -57,50 +56,11 @@ def rebuild(header: str, contents: Any, checksum: str = "", device: str = "cpu")
     parsed = snapshot.parse_header(header, "the pickle")
     with snapshot.reading("the pickle"):
         device = [*contents.values()][0].device  # noqa: RUF015 (`next` would raise StopIteration)
-        if parsed["library"] != "torch":
+        if not (parsed["library"] and LIBRARIES[parsed["library"]].pickles_arrays):
             raise ValueError(f"it holds tensors, but names the library {parsed['library']}")
-    backend = backend_on("torch", device)
+    backend = backend_on(parsed["library"], device)
     with snapshot.reading("the pickle"):
         taken = {name: backend.asarray(tensor, name) for name, tensor in contents.items()}
         for name in parsed.get("as_signed", ()):
             taken[name] = backend.view(taken[name], UNSIGNED[backend.dtype(taken[name]).size])
         return snapshot.restore(snapshot.Snapshot(parsed, taken), backend)
-
-
-def _allow(torch: Any) -> None:
-    torch.serialization.add_safe_globals([rebuild])
-
-
-class _AfterTorchImport:
-    """Calls `_allow` when PyTorch has been imported, and then leaves `sys.meta_path`."""
-
-    searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_allow(module: Any) -> None:
-            execute(module)
-            if module.__name__ == "torch" and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                _allow(module)
-
-        spec.loader.exec_module = execute_and_allow
-        return spec
-
-
-def allow_in_torch_load() -> None:
-    """`torch.load` calls only functions on its list. Put `rebuild` there now, or once PyTorch is imported."""
-    if hasattr(sys.modules.get("torch"), "serialization"):
-        _allow(sys.modules["torch"])
-    else:
-        sys.meta_path.insert(0, _AfterTorchImport())

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keysift.backends import numpy as on_numpy
 from keysift.backends import trees
+from keysift.backends.library import LIBRARIES
+from keysift.backends.numpy import dtype_of, numpy_dtype
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 
@@ -50,20 +51,15 @@ def _dtype_name(dtype: DType) -> Any:
 def decode_dtype(name: Any, library: str | None) -> DType:
     if isinstance(name, str) and name in dtypes.BY_NAME:
         return dtypes.named(name)
-    if library == "torch":
-        import torch
-
-        native = vars(torch)[name]
-        if not isinstance(native, torch.dtype):
-            raise ValueError(f"{name!r} is not a dtype")
-        return dtypes.opaque(native, native.itemsize)
+    if library and (dtype := LIBRARIES[library].own_dtype(name)):
+        return dtype
     if isinstance(name, str) and name.startswith(("float", "int", "uint")):
-        native = on_numpy.native_dtype(DType(name, 0, "o"))
+        native = numpy_dtype(DType(name, 0, "o"))
     else:
         native = np.lib.format.descr_to_dtype(name)
     if native.hasobject:
         raise ValueError(f"{name!r} holds Python objects")
-    return on_numpy.dtype_of(native)
+    return dtype_of(native)
 
 
 def _encode_tree(tree: trees.Structure) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import zlib
 from collections.abc import Iterator
@@ -13,20 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.backends import Array, Backend, backend_of, backend_on
+from keysift.backends.library import LIBRARIES
 from keysift.core import dtypes
 from keysift.errors import FormatError
 from keysift.storage import settings
 
 VERSION = 2
 """The newest format. Version 2 added bool keys."""
-_MODULES = {
-    "HashMap": "keysift",
-    "Indexer": "keysift",
-    "PriorityQueue": "keysift",
-    "jax.HashMap": "keysift.jax",
-    "jax.Indexer": "keysift.jax",
-    "jax.PriorityQueue": "keysift.jax",
-}
+CLASSES: dict[str, Any] = {}
+"""The containers, which register themselves here under their saved names."""
 _MAX_CAPACITY = 2**36  # More entries than any one device holds.
 
 
@@ -57,18 +52,24 @@ def backend_for(header: dict[str, Any], device: Any) -> Backend | None:
     """Where a snapshot is to be restored; `None` for a container that has no library yet."""
     if header["library"] is None and str(device) == "cpu":
         return None
-    return backend_on(header["library"] or "numpy", device)
+    return backend_on(header["library"], device)
 
 
 def restore(snapshot: Snapshot, backend: Backend | None) -> Any:
     """The container. The snapshot's arrays are in `backend` already."""
     header, contents = snapshot
-    name = header["container"]
-    cls = getattr(importlib.import_module(_MODULES[name]), name.removeprefix("jax."))
     options = {key: settings.decode(value, header["library"]) for key, value in header["settings"].items()}
     if (options.get("capacity") or 0) > _MAX_CAPACITY:
         raise ValueError(f"no device holds a capacity of {options['capacity']}")
-    return cls._restore(options, contents, backend)
+    return CLASSES[header["container"]]._restore(options, contents, backend)
+
+
+def _is_known(name: str) -> bool:
+    """A name such as `jax.HashMap` is registered when keysift's package for that library is imported."""
+    package = name.partition(".")[0]
+    if package in LIBRARIES and importlib.util.find_spec(f"keysift.{package}"):
+        importlib.import_module(f"keysift.{package}")
+    return name in CLASSES
 
 
 def parse_header(text: str | None, source: str) -> dict[str, Any]:
@@ -80,9 +81,9 @@ def parse_header(text: str | None, source: str) -> dict[str, Any]:
             raise FormatError(
                 f"{source} has format version {header['version']}, and this keysift reads up to {VERSION}; upgrade it"
             )
-        if header["version"] < 1 or header["container"] not in _MODULES:
+        if header["version"] < 1 or not _is_known(header["container"]):
             raise ValueError(f"unknown container {header['container']!r} of version {header['version']}")
-        if header["library"] not in (None, "numpy", "torch", "jax"):
+        if header["library"] not in (None, *LIBRARIES):
             raise ValueError(f"unknown library {header['library']!r}")
     return header
 
@@ -111,8 +112,8 @@ def to_tensors(snapshot: Snapshot) -> tuple[dict[str, NDArray[Any]], dict[str, s
         dtype = backend.dtype(array)
         if dtype.kind == "o" or dtype is dtypes.BFLOAT16:
             as_bytes[name] = settings.encode(dtype)["dtype"]
-            if backend.library == "jax":
-                backend, array = backend_on("numpy", "cpu"), backend.to_numpy(array)
+            if not backend.has_own_dtypes:
+                backend, array = backend_on(None, "cpu"), backend.to_numpy(array)
             array = backend.view(array.reshape(*array.shape, 1), dtypes.UINT8)
         tensors[name] = np.asarray(backend.to_numpy(array), order="C")
     header = json.dumps({**snapshot.header, "as_bytes": as_bytes})
@@ -124,7 +125,7 @@ def from_tensors(tensors: dict[str, NDArray[Any]], metadata: dict[str, str], dev
     if metadata.get("crc32") != _checksum(metadata["keysift"], tensors):
         raise FormatError(f"{source} is damaged: its checksum does not match its contents")
     backend = backend_for(header, device)
-    host = backend if header["library"] == "torch" else backend_on("numpy", "cpu")
+    host = backend if backend and backend.has_own_dtypes else backend_on(None, "cpu")
     contents = {}
     for name in list(tensors) if backend and host else ():
         assert backend and host

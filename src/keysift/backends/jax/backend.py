@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keysift.backends import literals, remedies, trees
-from keysift.backends import numpy as on_numpy
 from keysift.backends.base import Array, Backend
 from keysift.backends.jax.calls import compiled, native_dtype
+from keysift.backends.numpy import cast_on_host, dtype_of, to_host
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -77,7 +77,7 @@ def _link_tangent(axis: int, primals: tuple[Array, ...], tangents: tuple[Array, 
 
 class JaxBackend(Backend):
     library = "jax"
-    compiles_scalars = True
+    compiles_scalars = stages_calls = flushes_subnormals = True
 
     def __init__(self, device: Any, owns_state: bool, after: Sequence[Array] = ()) -> None:
         """With `owns_state`, an update may destroy the old state; without, it leaves that to `jax.jit`'s donation."""
@@ -115,10 +115,10 @@ class JaxBackend(Backend):
         if isinstance(value, jax.core.Tracer):
             return value
         if not isinstance(value, jax.Array):
-            host = on_numpy.to_host(value, name)
+            host = to_host(value, name)
             if remedy := remedies.for_dtype(host.dtype, ""):
                 raise TypeError(f"{name} is {host.dtype}, which JAX has no dtype for; {remedy}")
-            native_dtype(on_numpy.dtype_of(host.dtype), name)
+            native_dtype(dtype_of(host.dtype), name)
             value = host.copy()  # JAX may read the memory after the caller has changed it.
         elif value.devices() == {self.device}:
             return value
@@ -126,15 +126,15 @@ class JaxBackend(Backend):
 
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
         if dtype is None:
-            dtype = on_numpy.dtype_of(jax.dtypes.canonicalize_dtype(array.dtype))
+            dtype = dtype_of(jax.dtypes.canonicalize_dtype(array.dtype))
             if dtype.is_integer:
                 array = literals.to_array(array, name, dtype)
-        return self._adopt(on_numpy.BACKEND.cast(array, dtype), name)
+        return self._adopt(cast_on_host(array, dtype), name)
 
     def dtype(self, array: Array) -> DType:
         if not isinstance(array.dtype, np.dtype):
             raise TypeError(f"got an array of {array.dtype}; pass `jax.random.key_data` of it")
-        return on_numpy.dtype_of(array.dtype)
+        return dtype_of(array.dtype)
 
     def native(self, dtype: DType) -> Any:
         return native_dtype(dtype, "the dtype")

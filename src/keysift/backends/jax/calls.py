@@ -11,15 +11,15 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from keysift.backends import numpy as on_numpy
 from keysift.backends.base import Array
 from keysift.backends.jax import xla
+from keysift.backends.numpy import dtype_of, numpy_dtype
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation, Spec
 
 
 def native_dtype(dtype: DType, name: str) -> np.dtype[Any]:
-    native = on_numpy.native_dtype(dtype)
+    native = numpy_dtype(dtype)
     if jax.dtypes.canonicalize_dtype(native) != native:
         raise TypeError(
             f'{name} is {dtype}, which JAX would truncate; call `jax.config.update("jax_enable_x64", True)` '
@@ -34,7 +34,7 @@ def compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordin
 
     def call_operation(state: list[Array], inputs: list[Array | None], after: list[Array]) -> tuple[Any, Any]:
         arrays = [*state, *inputs]
-        specs = [array if array is None else Spec(array.shape, on_numpy.dtype_of(array.dtype)) for array in arrays]
+        specs = [array if array is None else Spec(array.shape, dtype_of(array.dtype)) for array in arrays]
         operands = jax.tree.leaves(arrays)
         # A planner needs real lengths. Only `jax.export` has symbolic ones, and it is refused as it lowers the call.
         symbolic = any(jax.export.is_symbolic_dim(length) for operand in operands for length in operand.shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +14,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from keysift.backends import numpy as on_numpy
 from keysift.backends import remedies
 from keysift.backends.base import Array, Backend, row_stride, run_on_host
-from keysift.backends.torch import memory as torch_memory
+from keysift.backends.numpy import cast_on_host, dtype_of, numpy_dtype, to_host
+from keysift.backends.torch import memory
+from keysift.backends.torch.hooks import may_have_tangents
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -36,7 +39,7 @@ def _like(tensor: Array, original: Array) -> Array:
 
 
 def _is_plain(tensor: Array) -> bool:
-    """The quick test that nearly every `torch.Tensor` passes; `torch_memory.as_plain` looks into the others.
+    """The quick test that nearly every `torch.Tensor` passes; `memory.as_plain` looks into the others.
 
     Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
     """
@@ -50,9 +53,10 @@ def _is_plain(tensor: Array) -> bool:
 
 
 class TorchBackend(Backend):
-    """Tensors in host memory, and the base of the other PyTorch places."""
+    """Tensors in host memory, and the base of the other PyTorch backends."""
 
     library = "torch"
+    has_own_dtypes = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -75,13 +79,13 @@ class TorchBackend(Backend):
     def plain(self, array: Array, name: str) -> Array:
         if is_dynamo_compiling():
             return array
-        is_plain = type(array) in torch_memory.PLAIN_TYPES and not array.is_quantized and _is_plain(array)
-        return array if is_plain else torch_memory.as_plain(array, name)
+        is_plain = type(array) in memory.PLAIN_TYPES and not array.is_quantized and _is_plain(array)
+        return array if is_plain else memory.as_plain(array, name)
 
     def _adopt(self, value: Any, name: str) -> Array:
         if not isinstance(value, Tensor):
-            return self._from_numpy(on_numpy.to_host(value, name), name)
-        backend_of(value, name)
+            return self._from_numpy(to_host(value, name), name)
+        require_supported(value.device, name)
         return self.plain(value, name).to(self.device).resolve_conj().resolve_neg().contiguous()
 
     def _from_numpy(self, array: NDArray[Any], name: str) -> Array:
@@ -95,10 +99,10 @@ class TorchBackend(Backend):
         return torch.from_numpy(raw).view(native).reshape(array.shape).to(self.device)
 
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
-        if array.ndim == 0 and (given := on_numpy.dtype_of(array.dtype)).kind != "o":
+        if array.ndim == 0 and (given := dtype_of(array.dtype)).kind != "o":
             return self.full((), array.item(), dtype or given)  # Unlike a copy from the host, this does not wait.
         if dtype is dtypes.FLOAT16:  # PyTorch would round twice, through float32.
-            array = on_numpy.BACKEND.cast(array, dtype)
+            array = cast_on_host(array, dtype)
         return super()._from_literal(array, name, dtype)
 
     def dtype(self, array: Array) -> DType:
@@ -110,7 +114,7 @@ class TorchBackend(Backend):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
-        return run_on_host(operation, options, inputs, scalars, self, torch_memory.address_of)
+        return run_on_host(operation, options, inputs, scalars, self, memory.address_of)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return torch.empty(shape, dtype=self.native(dtype), device=self.device)
@@ -166,12 +170,12 @@ class TorchBackend(Backend):
         if not host.is_floating_point() or host.dtype in (torch.float16, torch.float32, torch.float64):
             return np.asarray(host.numpy())
         dtype = self.dtype(host)
-        return np.asarray(host.view(_NATIVE[dtypes.SIGNED[dtype.size]]).numpy()).view(on_numpy.native_dtype(dtype))
+        return np.asarray(host.view(_NATIVE[dtypes.SIGNED[dtype.size]]).numpy()).view(numpy_dtype(dtype))
 
     def tracks_gradient(self, array: Array) -> bool:
         if array.requires_grad and torch.is_grad_enabled():
             return True
-        return bool(forward_ad._current_level >= 0 and array.is_floating_point())
+        return bool(may_have_tangents(forward_ad) and array.is_floating_point())
 
     def detach(self, array: Array) -> Array:
         return array.detach()
@@ -195,48 +199,17 @@ class TorchBackend(Backend):
         return torch.randint(-(2**63), 2**63 - 1, (), generator=generator, device=self.device)
 
 
-def new_handle(number: int) -> Array:
+BY_HANDLE: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The PyTorch containers, as compiled graphs find them. A handle is random, so it means nothing in another process."""
+
+
+def new_handle(container: Any) -> Array:
+    number = int.from_bytes(os.urandom(8), "little", signed=True)
+    BY_HANDLE[number] = container
     with torch.inference_mode(False):
         return torch.tensor([number], device="cpu")
-
-
-_backends: dict[torch.device, Backend] = {}
-
-
-def backend_of(tensor: Any, name: str) -> Backend:
-    return _backends.get(tensor.device) or _new_backend(tensor.device, name)
-
-
-def backend_on(device: Any) -> Backend:
-    try:
-        device = torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", got {device!r}') from error
-    except TypeError as error:
-        raise TypeError(f"device must be a string or a torch.device, got {type(device).__name__}") from error
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise RuntimeError(
-                f"device is {device}, but PyTorch sees no GPU. Install an NVIDIA driver and a CUDA build of PyTorch."
-            )
-        if device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        elif device.index >= torch.cuda.device_count():
-            raise ValueError(f"device is {device}, but there are {torch.cuda.device_count()} GPUs")
-    elif device.type == "cpu":
-        device = torch.device("cpu")
-    return _backends.get(device) or _new_backend(device, "device")
 
 
 def require_supported(device: torch.device, name: str) -> None:
     if device.type != "cpu" and (device.type != "cuda" or torch.version.hip is not None):
         raise ValueError(f"{name} is on {device}, which keysift does not support; use the CPU or an NVIDIA GPU")
-
-
-def _new_backend(device: torch.device, name: str) -> Backend:
-    require_supported(device, name)
-    if device.type == "cpu":
-        return _backends.setdefault(device, TorchBackend(device))
-    from keysift.backends.torch.cuda import TorchCudaBackend
-
-    return _backends.setdefault(device, TorchCudaBackend(device))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from keysift.backends.base import EMPTY_ADDRESS
+from keysift.backends.torch import hooks
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRANSFORMED = (
@@ -28,7 +29,7 @@ def as_plain(tensor: Any, name: str) -> Any:
 
     It may still be strided, or lazily negated or conjugated.
     """
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+    if hooks.is_transformed(tensor):
         raise TypeError(f"{name} is a transform's wrapper, but {_TRANSFORMED}")
     for kind in type(tensor).__mro__:
         if remedy := _REMEDIES.get(kind.__name__):
@@ -41,7 +42,7 @@ def as_plain(tensor: Any, name: str) -> Any:
     if tensor.layout is not torch.strided or tensor.is_quantized:
         form, method = ("quantized", "dequantize") if tensor.is_quantized else (tensor.layout, "to_dense")
         raise TypeError(f"{name} must be a plain dense tensor, got a {form} one; pass `.{method}()`")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor._is_zerotensor():
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hooks.is_lazy_zeros(tensor):
         return _copied_out(tensor, name)
     if type(tensor) is not torch.Tensor:
         tensor = tensor.as_subclass(torch.Tensor)

@@ -10,28 +10,29 @@ import torch
 
 from keysift.backends import literals
 from keysift.backends.base import Array
-from keysift.backends.torch import calls as torch_calls
-from keysift.backends.torch import eager as on_torch
-from keysift.backends.torch.eager import TorchBackend
+from keysift.backends.torch import calls
+from keysift.backends.torch.devices import backend_for
+from keysift.backends.torch.eager import TorchBackend, require_supported
+from keysift.backends.torch.hooks import breaks_graph, is_recording
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
 from keysift.errors import refuse_torchscript
 
 LIBRARY = torch.library.Library("keysift", "FRAGMENT")
-LIBRARY.define(f"run({torch_calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+LIBRARY.define(f"run({calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
 
 
 def _run(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
-    backend = on_torch.backend_of(tensors[0], "input")
+    backend = backend_for(tensors[0].device, "input")
     tensors = [backend.asarray(tensor, "an input") for tensor in tensors]
-    name, options, inputs, scalars = torch_calls.unpack(form, tensors, integers, floats)
+    name, options, inputs, scalars = calls.unpack(form, tensors, integers, floats)
     return [output for output in backend.run(Operation.named[name], inputs, options, scalars) if output is not None]
 
 
 def _run_fake(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
     backend = TorchBackend(tensors[0].device)
-    name, options, inputs, _ = torch_calls.unpack(form, tensors, integers, floats)
+    name, options, inputs, _ = calls.unpack(form, tensors, integers, floats)
     specs = [None if tensor is None else backend.spec(tensor) for tensor in inputs]
     return [backend.empty(*spec) for spec in Operation.named[name].results(options, *specs) if spec is not None]
 
@@ -43,19 +44,6 @@ def refuse_vmap(*arguments: Any) -> None:
 LIBRARY.impl("run", refuse_vmap, "FuncTorchBatched")
 LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
-
-
-def is_recording() -> bool:
-    """Whether a tracer that watches operators, and so cannot see a kernel's launch, is at work in this thread.
-
-    Those are `torch.export`, `make_fx`, fake tensors and `torch.jit.trace`.
-    """
-    keys = torch._C._TorchDispatchModeKey
-    modes = (
-        *map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE)),
-        torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY),
-    )
-    return torch.jit.is_tracing() or any(mode is not None for mode in modes)
 
 
 def require_traceable(what: str) -> None:
@@ -72,7 +60,7 @@ class TracedTorchBackend(TorchBackend):
     def __init__(self, device: torch.device, name: str) -> None:
         if torch.jit.is_tracing():
             refuse_torchscript()
-        on_torch.require_supported(device, name)
+        require_supported(device, name)
         self.device = device
         self.on_gpu = device.type == "cuda"
 
@@ -110,10 +98,10 @@ class TracedTorchBackend(TorchBackend):
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
         specs = operation.results(options, *[None if tensor is None else self.spec(tensor) for tensor in inputs])
-        outputs = list(torch.ops.keysift.run(*torch_calls.pack((operation.name, options, tuple(inputs), scalars))))
+        outputs = list(torch.ops.keysift.run(*calls.pack((operation.name, options, tuple(inputs), scalars))))
         return [None if spec is None else outputs.pop(0) for spec in specs]
 
-    @torch._disable_dynamo  # Unlike `torch.compiler.disable`, it does not import Dynamo.
+    @breaks_graph
     def update(
         self,
         operation: Operation,
@@ -124,7 +112,7 @@ class TracedTorchBackend(TorchBackend):
     ) -> list[Array]:
         """Only calls that wait anyway get here, so this may break the graph."""
         require_traceable("a call that waits for the GPU")
-        return on_torch.backend_on(self.device).update(operation, state, inputs, options, scalars)
+        return backend_for(self.device, "input").update(operation, state, inputs, options, scalars)
 
     def is_traced(self, array: Array) -> bool:
         return True

@@ -30,7 +30,7 @@ class Step:
     """Whether the rows that this rank will exchange are on a GPU; `None` keeps the last step's backend."""
 
 
-class Team:
+class Communicator:
     def __init__(self, group: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("call torch.distributed.init_process_group first, in a job started with torchrun")
@@ -43,7 +43,7 @@ class Team:
         self._rows_by_nccl = not self._has_cpu
         """The ranks agree on this, since a collective on one backend never meets one on another."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Team:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Communicator:
         return self
 
     def default_device(self) -> torch.device | None:
