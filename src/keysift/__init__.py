@@ -7,6 +7,7 @@ from types import ModuleType as _ModuleType
 
 from keysift.backends.torch.loading import allow_in_torch_load as _allow_in_torch_load
 from keysift.core.forks import guard_forks as _guard_forks
+from keysift.cpu.hooks import compiler_locks as _compiler_locks
 from keysift.errors import FormatError, FrozenError
 from keysift.errors import refuse_torchscript as _refuse_torchscript
 from keysift.hashing import Found, HashMap, Indexer, unique
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 _allow_in_torch_load(_rebuild)
-_guard_forks()
+_guard_forks(_compiler_locks)
 for _public in map(globals().get, __all__):
     if isinstance(_public, _FunctionType):
         vars(_public)["__prepare_scriptable__"] = _refuse_torchscript

@@ -88,7 +88,7 @@ def _describe_nvrtc() -> str:
 
 
 def _problem(job: Callable[[], object]) -> str | None:
-    """What went wrong in a job and what to do about it, if anything did."""
+    """Returns what went wrong in a job and what to do about it, if anything did."""
     try:
         job()
     except diagnosis.WrongAnswer as error:

@@ -112,7 +112,7 @@ class Container(ABC):
     # For subclasses
 
     def _backend_for(self, value: Any, name: str) -> Backend:
-        """The container's backend; or, while that is open, the one that a write of `value` would settle."""
+        """Returns the container's backend; or, while that is open, the one that a write of `value` would settle."""
         if self._backend is not None:
             return self._backend
         given = backend_of(value, name)
@@ -121,7 +121,7 @@ class Container(ABC):
         return backend_on(self._library or given.library, "cpu")
 
     def _settle(self, backend: Backend) -> None:
-        """Call once nothing in a first write can fail any more."""
+        """Fixes the container's backend. Call it once nothing in a first write can fail any more."""
         self._backend, self._library = backend, backend.library
         self._stream = backend.wait_stream(self._stream, tuple)
         self._register()
@@ -133,7 +133,7 @@ class Container(ABC):
                 pickles.send_as_bytes(type(self))
 
     def _refuse_capture(self) -> None:
-        """Call at the start of a write that may grow."""
+        """Raises if a write that may grow is being captured in a CUDA graph."""
         if self._grow and self._backend is not None and self._backend.is_capturing():
             raise RuntimeError(f"a write to a growing {type(self).__name__} cannot be captured; pass grow=False")
 
@@ -143,23 +143,23 @@ class Container(ABC):
 
     @abstractmethod
     def _arrays(self) -> Sequence[Array]:
-        """Every array of the state."""
+        """Returns every array of the state."""
 
     def _allocate_in(self, backend: Backend) -> None:
-        """For `keysift.jax`: make the state now. The dtypes and shapes are settled; values left open are none."""
+        """Makes the state now, for `keysift.jax`. The dtypes and shapes are settled; values left open are none."""
         raise NotImplementedError
 
     def _rebind(self, backend: Backend, state: list[Array]) -> None:
-        """For `keysift.jax`: use another state of the same shapes, leaving the old one's holder as it is."""
+        """Adopts another state of the same shapes, for `keysift.jax`, and leaves the old one's holder as it is."""
         raise NotImplementedError
 
     def _signature(self) -> tuple[Any, ...]:
-        """For `keysift.jax`: hashable, and equal for containers that can use each other's state."""
+        """Returns a hashable value that is equal for containers that can use each other's state."""
         raise NotImplementedError
 
     @abstractmethod
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """Settings, and the logical contents as new arrays; neither may depend on the layout or the device.
+        """Returns the settings, and the logical contents as new arrays. Neither may depend on the layout or the device.
 
         A setting is `None`, a bool, an int, a string, a `DType`, a `Structure`, or a tuple of those.
         """
@@ -167,7 +167,7 @@ class Container(ABC):
     @classmethod
     @abstractmethod
     def _restore(cls: type[C], settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> C:
-        """The inverse of `_export`, from arrays in `backend`. Raises `ValueError` if they are inconsistent."""
+        """Undoes `_export`, given arrays in `backend`. Raises `ValueError` if they are inconsistent."""
 
     # For users
 
@@ -212,7 +212,7 @@ class Container(ABC):
         return copy
 
     def _over(self: C, backend: Any, state: Sequence[Array]) -> C:
-        """A twin that works on a state lent to it."""
+        """Returns a twin that works on a state lent to it."""
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, _backend=backend, _borrowed=True, _lock=threading.RLock())
         twin._rebind(backend, list(state))
@@ -220,7 +220,7 @@ class Container(ABC):
 
     @locked
     def _snapshot(self) -> tuple[str, str | None, dict[str, Any], dict[str, Array]]:
-        """For `storage`: the public class's name, the library, and what `_export` gives."""
+        """Returns what `storage` saves: the class's saved name, the library, and what `_export` gives."""
         return self._saved_as, self._backend.library if self._backend else self._library, *self._export()
 
     def __copy__(self: C) -> C:

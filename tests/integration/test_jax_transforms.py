@@ -210,10 +210,10 @@ def test_windows_takes_its_float_mode_from_the_c_runtime(monkeypatch):
 
 
 def test_an_xla_that_has_dropped_our_interface_is_refused(monkeypatch):
-    from keysift.backends.jax import xla, xla_abi
+    from keysift.backends.jax import hooks, xla
 
     jax.devices("cpu")
-    monkeypatch.setattr(xla_abi, "VERSION", (-1, 4))
+    monkeypatch.setattr(hooks, "VERSION", (-1, 4))
     monkeypatch.setattr(xla, "TARGET", "keysift_outdated")
-    with pytest.raises(RuntimeError, match=re.escape(f"JAX {jax.__version__} refused keysift's handler")):
+    with pytest.raises(RuntimeError, match=re.escape(f"does not work with jax {jax.__version__} (it refused")):
         xla._register(xla._handle_on_cpu, "cpu")

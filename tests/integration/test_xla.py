@@ -12,7 +12,7 @@ from keysift.cuda.plan import Plan, float_bits
 pytest.importorskip("jax")
 driver = pytest.importorskip("keysift.cuda.driver")
 
-from keysift.backends.jax import xla, xla_abi, xla_gpu  # noqa: E402
+from keysift.backends.jax import hooks, xla, xla_gpu  # noqa: E402
 from keysift.cuda.recording import replayer  # noqa: E402
 
 WORD, STREAM, CONTEXT, FUNCTION = ctypes.c_int64, 0x5700, 0xC700, 0xF00
@@ -93,19 +93,17 @@ def handle(call, operands, results):
     errors, kept = [], []
 
     def answering(value):
-        return xla_abi.Function(lambda query: setattr(xla_abi.Query.from_address(query), "answer", value))
+        return hooks.Function(lambda query: setattr(hooks.Query.from_address(query), "answer", value))
 
     def buffers(addresses):
-        kept.append(made := [xla_abi.Buffer(data=address) for address in addresses])
-        return xla_abi.Buffers(count=len(made), items=(WORD * len(made))(*map(ctypes.addressof, made)))
+        kept.append(made := [hooks.Buffer(data=address) for address in addresses])
+        return hooks.Buffers(count=len(made), items=(WORD * len(made))(*map(ctypes.addressof, made)))
 
-    complain = xla_abi.Function(
-        lambda error: errors.append(xla_abi.NewError.from_address(error).message.decode()) or 77
-    )
-    api = xla_abi.Api(create_error=complain, get_stream=answering(STREAM), get_device=answering(1))
-    name = ctypes.pointer(ctypes.pointer(xla_abi.Scalar(value=ctypes.pointer(WORD(call.name)))))
-    attributes = xla_abi.Attributes(items=name)
-    frame = xla_abi.Frame(
+    complain = hooks.Function(lambda error: errors.append(hooks.NewError.from_address(error).message.decode()) or 77)
+    api = hooks.Api(create_error=complain, get_stream=answering(STREAM), get_device=answering(1))
+    name = ctypes.pointer(ctypes.pointer(hooks.Scalar(value=ctypes.pointer(WORD(call.name)))))
+    attributes = hooks.Attributes(items=name)
+    frame = hooks.Frame(
         api=ctypes.pointer(api), inputs=buffers(operands), outputs=buffers(results), attributes=attributes
     )
     assert xla_gpu.handler(xla._program_for)(ctypes.addressof(frame)) == (77 if errors else 0)

@@ -41,7 +41,7 @@ class Backend(ABC):
     # Arguments
 
     def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
-        """An argument as a contiguous array here, converted to `dtype` without loss. It may be `value` itself.
+        """Returns an argument as a contiguous array here, converted to `dtype` without loss. It may be `value` itself.
 
         Only its elements' own alignment is certain.
         """
@@ -63,7 +63,7 @@ class Backend(ABC):
         return self.cast(array, dtype)
 
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
-        """Like `asarray`, but evenly spaced rows stay where they are. Also gives the elements from row to row."""
+        """Works like `asarray`, but leaves evenly spaced rows where they are. Also returns their stride in elements."""
         array = self.asarray(value, name)
         return array, array.shape[-1] if array.ndim else 1
 
@@ -75,13 +75,17 @@ class Backend(ABC):
         """Returns the plain array that an argument living here stands for, in any layout. It is not fit for `run`."""
         return array
 
+    def unrounded(self, value: Any, name: str, dtype: DType) -> Any:
+        """Returns `value`, but raises if it is an array of integers that `asarray` would round to a float `dtype`."""
+        return value
+
     def as_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
-        """Like `asarray`, for one seed or a `shape` of them, which may be the library's PRNG keys. Only for `run`."""
+        """Works like `asarray` on one seed or a `shape` of them, PRNG keys included. The result is only for `run`."""
         return self.asarray(value, name)
 
     @abstractmethod
     def _adopt(self, value: Any, name: str) -> Array:
-        """Any library's array as a contiguous one here, in its own dtype."""
+        """Returns any library's array as a contiguous one here, in its own dtype."""
 
     def _from_literal(self, array: NDArray[Any], name: str, dtype: DType | None) -> Array:
         adopted = self._adopt(array, name)
@@ -92,7 +96,7 @@ class Backend(ABC):
 
     @abstractmethod
     def native(self, dtype: DType) -> Any:
-        """The library's own object for a dtype."""
+        """Returns the library's own object for a dtype."""
 
     def spec(self, array: Array) -> Spec:
         return Spec(tuple(array.shape), self.dtype(array))
@@ -103,7 +107,7 @@ class Backend(ABC):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
-        """Run an operation on arrays from `asarray`, and return its new outputs. No gradient passes through it.
+        """Runs an operation on arrays from `asarray`, and return its new outputs. No gradient passes through it.
 
         `options` is part of the key under which plans are cached; `scalars` (floats and signed 64-bit integers)
         may change from call to call at no cost.
@@ -117,7 +121,7 @@ class Backend(ABC):
         options: Any = (),
         scalars: Sequence[Any] = (),
     ) -> list[Array]:
-        """Run an operation whose first inputs, `state`, it changes in place.
+        """Runs an operation whose first inputs, `state`, it changes in place.
 
         A library with immutable arrays replaces the list's entries instead, so keep the list and not its arrays.
         """
@@ -127,26 +131,26 @@ class Backend(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Uninitialised; aligned to 64 bytes on the CPU and to 256 on a GPU."""
+        """Returns an uninitialised array, aligned to 64 bytes on the CPU and to 256 on a GPU."""
 
     @abstractmethod
     def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
-        """Aligned as `empty` is. It does not wait."""
+        """Returns a filled array, aligned as `empty`'s are. It does not wait."""
 
     @abstractmethod
     def copy(self, array: Array) -> Array: ...
 
     @abstractmethod
     def cast(self, array: Array, dtype: DType) -> Array:
-        """Convert by value, unchecked. It may return `array` itself."""
+        """Converts by value, without checks. It may return `array` itself."""
 
     @abstractmethod
     def view(self, array: Array, dtype: DType) -> Array:
-        """The same bits as another dtype. If the widths differ, the last axis changes its length."""
+        """Returns the same bits as another dtype. If the widths differ, the last axis changes its length."""
 
     @abstractmethod
     def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
-        """Contiguous."""
+        """Returns a contiguous array of the given shape."""
 
     @abstractmethod
     def concatenate(self, arrays: Sequence[Array], axis: int = 0) -> Array: ...
@@ -156,11 +160,11 @@ class Backend(ABC):
 
     @abstractmethod
     def select(self, array: Array, index: Array, axis: int = 0) -> Array:
-        """The slices of `array` at a flat list of valid positions along an axis. Differentiable."""
+        """Returns the slices of `array` at a flat list of valid positions along an axis. Differentiable."""
 
     @abstractmethod
     def put_rows(self, table: Array, rows: Array, values: Array, accumulate: bool) -> Array:
-        """`table[rows] = values` for distinct rows, or `+=` for any; in place where arrays can change.
+        """Does `table[rows] = values` for distinct rows, or `+=` for any, in place where arrays can change.
 
         Returns the table. Differentiable.
         """
@@ -175,15 +179,15 @@ class Backend(ABC):
 
     @abstractmethod
     def argsort(self, array: Array) -> Array:
-        """The stable order of a flat array of signed integers."""
+        """Returns the stable order of a flat array of signed integers."""
 
     @abstractmethod
     def nonzero(self, flags: Array) -> Array:
-        """The positions at which a flat bool array is true. Waits."""
+        """Returns the positions at which a flat bool array is true. Waits."""
 
     @abstractmethod
     def to_numpy(self, array: Array) -> NDArray[Any]:
-        """Waits. The result may share the array's memory."""
+        """Waits for the device, and returns a host array that may share this one's memory."""
 
     # Gradients
 
@@ -194,7 +198,7 @@ class Backend(ABC):
         return array
 
     def link_gradient(self, result: Array, source: Array, index: Array, axis: int) -> Array:
-        """`result`, made differentiable in `source`, from which an operation took it along an axis (0 or more).
+        """Returns `result`, made differentiable in `source`, from which an operation took it along an axis (0 or more).
 
         `index` has the shape of `result`, or of its leading axes up to `axis`; `-1` marks padding.
         """
@@ -203,26 +207,26 @@ class Backend(ABC):
     # The caller's circumstances
 
     def is_traced(self, array: Array) -> bool:
-        """Whether the array stands for data that a compiler will supply later."""
+        """Returns whether the array stands for data that a compiler will supply later."""
         return False
 
     def is_capturing(self) -> bool:
-        """Whether the current stream is being captured in a CUDA graph."""
+        """Returns whether the current stream is being captured in a CUDA graph."""
         return False
 
     def is_deterministic(self) -> bool:
-        """Whether the caller asked for floating-point sums in a fixed order."""
+        """Returns whether the caller asked for floating-point sums in a fixed order."""
         return False
 
     @abstractmethod
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
-        """A fresh (seed, offset) from a generator or the library's default one.
+        """Returns a fresh (seed, offset) from a generator or the library's default one.
 
         The seed is a signed 64-bit number; or a 0-d int64 array, where each replay of a graph must draw anew.
         """
 
     def wait_stream(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:
-        """Order the current stream after the one that last used `state()`. Returns the next call's `previous`."""
+        """Orders the current stream after the one that last used `state()`. Returns the next call's `previous`."""
         return None
 
 
@@ -231,7 +235,7 @@ def run_on_host(
     operation: Operation, options: Any, arrays: Sequence[Array | None], scalars: Sequence[Any], backend: Backend,
     address: Callable[[Array], int],
 ) -> list[Array]:  # fmt: skip
-    """`Backend.run` for arrays in host memory."""
+    """Does the work of `Backend.run` for arrays in host memory."""
     specs = [None if array is None else backend.spec(array) for array in arrays]
     results = operation.results(options, *specs)
     outputs = [spec and backend.empty(*spec) for spec in results]
@@ -241,7 +245,7 @@ def run_on_host(
 
 
 def row_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
-    """The elements from one row to the next, if rows are dense, evenly spaced and in rising order."""
+    """Returns the elements from one row to the next, if rows are dense, evenly spaced and in rising order."""
     if not shape or 0 in shape or (shape[-1] > 1 and strides[-1] != 1):
         return None
     axes = [(length, stride) for length, stride in zip(shape[:-1], strides[:-1], strict=True) if length > 1]

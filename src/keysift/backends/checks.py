@@ -44,7 +44,7 @@ def as_flag(value: Any, name: str) -> bool:
 
 
 def as_shape(value: Any, name: str) -> tuple[int, ...]:
-    """A tuple of lengths, or one length."""
+    """Reads a tuple of lengths, or one length, as a shape."""
     lengths = value if isinstance(value, tuple | list) else (value,)
     shape = tuple(as_count(length, f"each length in {name}") for length in lengths)
     as_count(math.prod(shape), f"the product of {name}")
@@ -70,7 +70,9 @@ def as_mask(backend: Backend, mask: Any, batch: tuple[int, ...]) -> Array | None
 
 
 def wants_check(check: Any, data: Any, name: str) -> bool:
-    """Whether to read and check `data`, as the caller gave it: `None` checks it only where it is in host memory."""
+    """Returns whether to read and check `data`, as the caller gave it: `None` checks it only where it is in host
+    memory.
+    """
     if check is None:
         backend = backend_of(data, name)
         return not (backend.on_gpu or backend.is_traced(data))

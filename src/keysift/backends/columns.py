@@ -88,7 +88,7 @@ def check_order(first: Names, value: Any, name: str) -> Names:
 
 
 def _is_array(value: Any) -> bool:
-    """Whether it is surely no column, so that Narwhals need not be imported."""
+    """Returns whether it is surely no column, so that Narwhals need not be imported."""
     if value is None or isinstance(value, np.ndarray) or literals.is_literal(value):
         return True
     return any(library.is_instance(value, library.array_class) for library in OPTIONAL)

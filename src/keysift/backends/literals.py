@@ -30,7 +30,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_empty_list(value: Any, depth: int = 0) -> bool:
-    """Whether it is a literal without a number, and so without a dtype."""
+    """Returns whether it is a literal without a number, and so without a dtype."""
     if not isinstance(value, _LISTS) or depth > _MAX_AXES:
         return False
     return not value or all(map(is_empty_list, value, itertools.repeat(depth + 1)))
@@ -44,7 +44,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def scalar_bits(value: Any, dtype: DType, name: str) -> int:
-    """The bits of one number in `dtype`, in the form that an operation's scalars take."""
+    """Returns the bits of one number in `dtype`, in the form that an operation's scalars take."""
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = value.item() if isinstance(value, np.generic) else value
@@ -54,7 +54,7 @@ def scalar_bits(value: Any, dtype: DType, name: str) -> int:
 
 
 def to_array(value: Any, name: str, dtype: DType | None) -> NDArray[Any]:
-    """A literal as an array: exactly in `dtype` if that is bool or an integer; else for the caller to round."""
+    """Returns a literal as an array: exactly in `dtype` if that is bool or an integer; else for the caller to round."""
     if isinstance(value, range) and value[MAX_COUNT:]:
         raise ValueError(f"{name} is a range that is too long for any memory")
     if isinstance(value, _LISTS) and _holds_arrays(value, name):
@@ -95,7 +95,10 @@ def _types_at(value: Any, depth: int) -> set[type]:
 
 
 def _holds_arrays(value: Any, name: str) -> bool:
-    """Whether nested lists hold more than lists and numbers. Of the innermost items, only the first is looked at."""
+    """Returns whether nested lists hold more than lists and numbers.
+
+    Of the innermost items, only the first is looked at.
+    """
     first, depth = value, 0
     while isinstance(first, _LISTS) and first:
         first, depth = first[0], depth + 1
@@ -121,12 +124,12 @@ def require_shallow(depth: int, name: str) -> None:
 
 
 def may_round(array: NDArray[Any], dtype: DType) -> bool:
-    """Whether some of these numbers lie where a float dtype no longer holds every integer."""
+    """Returns whether some of these numbers lie where a float dtype no longer holds every integer."""
     return bool(((array >= 2**dtype.digits) | (array <= -(2**dtype.digits))).any())
 
 
 def is_rounded(number: Any, dtype: DType) -> bool:
-    """Whether it is an integer that a float dtype does not hold."""
+    """Returns whether it is an integer that a float dtype does not hold."""
     if not isinstance(number, int | np.integer) or not number:
         return False
     magnitude = abs(int(number))

@@ -42,7 +42,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
 
 @untraced
 def to_host(value: Any, name: str) -> NDArray[Any]:
-    """Any library's array as a contiguous, aligned NumPy array in this machine's byte order."""
+    """Returns any library's array as a contiguous, aligned NumPy array in this machine's byte order."""
     array: NDArray[Any] = value if type(value) is np.ndarray else _as_ndarray(value, name)
     if array.dtype.hasobject:
         remedy = remedies.for_object(array.flat[0] if array.size else 0)

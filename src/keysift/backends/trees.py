@@ -42,7 +42,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def open_root(tree: Any) -> tuple[Structure, Sequence[Any]]:
-    """A tree's root, and its subtrees."""
+    """Returns a tree's root, and its subtrees."""
     kind = type(tree)
     if tree is None:
         return NONE, ()
@@ -87,7 +87,7 @@ def flatten(tree: Any, depth: int = 0) -> tuple[list[Any], Structure]:
 
 
 def flatten_like(tree: Any, structure: Structure, name: str) -> list[Any]:
-    """The leaves of a tree that must have a given structure. A dict's keys may come in any order."""
+    """Returns the leaves of a tree that must have a given structure. A dict's keys may come in any order."""
     root, subtrees = open_root(tree)
     if structure.kind == "leaf" and root.kind in ("leaf", "list", "tuple") and all(map(_is_numbers, subtrees)):
         return [tree]
@@ -107,7 +107,7 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 
 
 def leaf_names(structure: Structure, name: str) -> list[str]:
-    """How an error message names each leaf, such as `values['cost']`."""
+    """Returns how an error message names each leaf, such as `values['cost']`."""
     if structure.kind == "leaf":
         return [name]
     pairs = zip(structure.keys, structure.children, strict=True)
@@ -131,7 +131,7 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
 
 
 def join(structure: Structure, children: Sequence[Any]) -> Any:
-    """The inverse of `open_root`."""
+    """Undoes `open_root`."""
     if structure.kind == "dict":
         return dict(zip(structure.keys, children, strict=True))
     if structure.kind == "namedtuple":
@@ -148,7 +148,7 @@ def join(structure: Structure, children: Sequence[Any]) -> Any:
 
 
 def find_class(kind: str, module: str, qualified_name: str, fields: tuple[str, ...]) -> Any:
-    """A namedtuple or dataclass by name, if its module is loaded and its fields match; else a look-alike.
+    """Returns a namedtuple or dataclass by name, if its module is loaded and its fields match; else a look-alike.
 
     Nothing is imported, so that a name read from a file can run no code.
     """

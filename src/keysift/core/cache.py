@@ -18,7 +18,7 @@ def folder() -> Path:
 
 
 def digest(*parts: object) -> str:
-    """A name for everything that a compiled kernel depends on."""
+    """Returns a name for everything that a compiled kernel depends on."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 

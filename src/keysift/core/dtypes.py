@@ -33,12 +33,12 @@ class DType:
 
     @property
     def sign_bit(self) -> int:
-        """The mask of the sign; 0 where there is none."""
+        """Returns the mask of the sign; 0 where there is none."""
         return 1 << (8 * self.size - 1) if self.kind in "if" else 0
 
     @property
     def infinity_bits(self) -> int:
-        """The bits of `+inf`; 0 where there is none."""
+        """Returns the bits of `+inf`; 0 where there is none."""
         return self.sign_bit - (1 << (self.digits - 1)) if self.is_float else 0
 
     @property
@@ -50,7 +50,7 @@ class DType:
         return math.inf if self.is_float else (1 << self.digits) - 1
 
     def holds(self, other: DType) -> bool:
-        """Whether every value of `other` converts to this type without loss."""
+        """Returns whether every value of `other` converts to this type without loss."""
         if self is other:
             return True
         if not self.is_number or other.kind == "o":
@@ -87,12 +87,12 @@ def named(name: str) -> DType:
 
 
 def opaque(native: Any, size: int) -> DType:
-    """The type of a payload that keysift only moves, such as complex64."""
+    """Returns the type of a payload that keysift only moves, such as complex64."""
     return _opaque.setdefault(native, DType(str(native).removeprefix("torch."), size, "o", native=native))
 
 
 def promote(a: DType, b: DType) -> DType | None:
-    """The smallest type that holds both exactly, if there is one."""
+    """Returns the smallest type that holds both exactly, if there is one."""
     for dtype in (a, b, *NUMBERS):
         if dtype.holds(a) and dtype.holds(b):
             return dtype
@@ -100,7 +100,7 @@ def promote(a: DType, b: DType) -> DType | None:
 
 
 def encode(value: int | float, dtype: DType) -> int:
-    """The bits of a Python number in `dtype`, unsigned. Floats round; integers must fit."""
+    """Returns the bits of a Python number in `dtype`, unsigned. Floats round; integers must fit."""
     if not dtype.is_float:
         return int(value) & ((1 << 8 * dtype.size) - 1)
     if dtype is BFLOAT16:
@@ -115,5 +115,5 @@ def encode(value: int | float, dtype: DType) -> int:
 
 
 def to_signed(bits: int) -> int:
-    """64 bits as the signed integer that an operation's scalars and a kernel's arguments take."""
+    """Returns 64 bits as the signed integer that an operation's scalars and a kernel's arguments take."""
     return bits - (1 << 64) if bits >= 1 << 63 else bits

@@ -6,11 +6,13 @@ That is an atomic section, an import that keysift makes or may need, and anythin
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging  # noqa: F401 (Hooks run in reverse order, and a thread that we wait for may need logging's lock.)
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -41,16 +43,7 @@ def _others_are_busy(thread: int) -> bool:
     return bool(INSIDE) or any(_is_importing(frames[other]) for other in frames if other != thread)
 
 
-def _compiler_locks() -> list[Any]:
-    """Returns the `RLock`s of Numba and llvmlite, in the order in which a compile takes them."""
-    try:
-        numba, llvm = sys.modules["numba.core.compiler_lock"], sys.modules["llvmlite.binding.ffi"]
-        return [numba.global_compiler_lock._lock, llvm.lib._lock._lock]
-    except (KeyError, AttributeError):  # They are not imported yet.
-        return []
-
-
-def _before_fork() -> None:
+def _before_fork(compiler_locks: Callable[[], list[Any]]) -> None:
     thread, deadline = threading.get_ident(), time.monotonic() + _PATIENCE
     if thread in INSIDE:  # The others may be waiting for this thread's container.
         return
@@ -60,7 +53,7 @@ def _before_fork() -> None:
     FORKING.add(thread)
     while time.monotonic() < deadline:
         with contextlib.ExitStack() as attempt:
-            for lock in _compiler_locks():
+            for lock in compiler_locks():
                 if not lock.acquire(timeout=0.1):
                     break
                 attempt.callback(lock.release)
@@ -81,6 +74,7 @@ def _after_fork_in_child() -> None:
     _after_fork()
 
 
-def guard_forks() -> None:
+def guard_forks(compiler_locks: Callable[[], list[Any]]) -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+        before = functools.partial(_before_fork, compiler_locks)
+        os.register_at_fork(before=before, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)

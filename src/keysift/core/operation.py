@@ -45,18 +45,18 @@ class Buffer:
 
     @property
     def bits(self) -> NDArray[Any]:
-        """The elements as flat unsigned integers: one Numba signature serves every dtype of a width."""
+        """Returns the elements as flat unsigned integers: one Numba signature serves every dtype of a width."""
         return self.view(f"u{self.dtype.size}")
 
     @property
     def numbers(self) -> NDArray[Any]:
-        """The elements, flat, in their own type; 16-bit floats, which Numba lacks, as their bits."""
+        """Returns the elements, flat, in their own type; 16-bit floats, which Numba lacks, as their bits."""
         if self.dtype.is_float and self.dtype.size == 2:
             return self.bits
         return self.view(self.dtype.name)
 
     def view(self, dtype: Any, count: int | None = None) -> NDArray[Any]:
-        """The memory as a flat array of a NumPy dtype: all of it, or `count` elements from its start."""
+        """Returns the memory as a flat array of a NumPy dtype: all of it, or `count` elements from its start."""
         dtype = np.dtype(dtype)
         if count is None:
             count = self.size * self.dtype.size // dtype.itemsize
@@ -73,7 +73,7 @@ class Layout:
         self.nbytes = 0
 
     def add(self, nbytes: int) -> int:
-        """Reserve `nbytes` and return their offset."""
+        """Reserves `nbytes` and returns their offset."""
         offset = self.nbytes
         self.nbytes += ceil_div(nbytes, 256) * 256
         return offset

@@ -11,7 +11,9 @@ from numba.extending import intrinsic
 
 
 def _element_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The address of `array[index]`, from arguments that begin with a contiguous array or pointer, and an index."""
+    """Returns the address of `array[index]`, from arguments that begin with a contiguous array or pointer, and an
+    index.
+    """
     kind, data = signature.args[0], arguments[0]
     if isinstance(kind, types.Array):
         data = context.make_array(kind)(context, builder, data).data
@@ -27,7 +29,7 @@ def _prefetch(builder: Any, pointer: Any) -> None:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
-    """Start loading `array[index]` into the cache. Any index is harmless."""
+    """Starts loading `array[index]` into the cache. Any index is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _prefetch(builder, _element_pointer(context, builder, signature, arguments))
@@ -62,7 +64,7 @@ def zero_bytes(typing: Any, target: Any, length: Any) -> Any:
 
 @intrinsic
 def compare_and_swap(typing: Any, array: Any, index: Any, expected: Any, desired: Any) -> Any:
-    """Atomically set `array[index]` to `desired` if it is `expected`; return what it was."""
+    """Atomically sets `array[index]` to `desired` if it is `expected`, and returns what it was."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = _element_pointer(context, builder, signature, arguments)
@@ -73,7 +75,7 @@ def compare_and_swap(typing: Any, array: Any, index: Any, expected: Any, desired
 
 @intrinsic
 def fetch_and_add(typing: Any, array: Any, index: Any, addend: Any) -> Any:
-    """Atomically add to `array[index]`; return what it was."""
+    """Atomically adds to `array[index]`, and returns what it was."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = _element_pointer(context, builder, signature, arguments)
@@ -93,7 +95,7 @@ def load_atomic(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def call(typing: Any, address: Any, words: Any) -> Any:
-    """Call the C function at an address on a tuple of words. Of a narrower result, only the low bits mean anything."""
+    """Calls the C function at an address on a tuple of words. Of a narrower result, only the low bits mean anything."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word, given = ir.IntType(64), zip(cgutils.unpack_tuple(builder, arguments[1]), words, strict=True)
@@ -105,7 +107,7 @@ def call(typing: Any, address: Any, words: Any) -> Any:
 
 @intrinsic
 def words_at(typing: Any, address: Any) -> Any:
-    """A pointer to int64."""
+    """Returns a pointer to int64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
@@ -115,7 +117,7 @@ def words_at(typing: Any, address: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def on_stack(typing: Any, count: Any) -> Any:
-    """The address of a constant number of words, which last as long as the calling function."""
+    """Returns the address of a constant number of words, which last as long as the calling function."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(cgutils.alloca_once(builder, ir.IntType(64), count.literal_value), ir.IntType(64))
@@ -125,7 +127,7 @@ def on_stack(typing: Any, count: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def address_of_symbol(typing: Any, name: Any) -> Any:
-    """Found as the code is loaded, so that the code can be cached."""
+    """Returns a C symbol's address, which is found as the code is loaded, so that the code can be cached."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ptrtoint(ir.GlobalVariable(builder.module, ir.IntType(64), name.literal_value), ir.IntType(64))
@@ -135,7 +137,7 @@ def address_of_symbol(typing: Any, name: Any) -> Any:
 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` with one rounding, in the type of `a`."""
+    """Returns `a * b + c` with one rounding, in the type of `a`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fma(*arguments)
@@ -145,7 +147,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def bit_cast(typing: Any, value: Any, target: Any) -> Any:
-    """The bits of `value` as another type of the same width: `bit_cast(x, np.uint32)`."""
+    """Returns the bits of `value` as another type of the same width: `bit_cast(x, np.uint32)`."""
     if value.bitwidth != target.dtype.bitwidth:
         return None
 
@@ -157,7 +159,7 @@ def bit_cast(typing: Any, value: Any, target: Any) -> Any:
 
 @intrinsic
 def multiply_high(typing: Any, a: Any, b: Any) -> Any:
-    """The upper 64 bits of an unsigned 64-bit product."""
+    """Returns the upper 64 bits of an unsigned 64-bit product."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         wide = ir.IntType(128)
@@ -169,7 +171,7 @@ def multiply_high(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def leading_zeros(typing: Any, value: Any) -> Any:
-    """Of a 64-bit word; 64 for zero."""
+    """Counts the leading zero bits of a 64-bit word. Zero has 64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.ctlz(arguments[0], cgutils.false_bit)
@@ -179,7 +181,7 @@ def leading_zeros(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def trailing_zeros(typing: Any, value: Any) -> Any:
-    """Of a 64-bit word; 64 for zero."""
+    """Counts the trailing zero bits of a 64-bit word. Zero has 64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.false_bit)

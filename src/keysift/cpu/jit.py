@@ -1,4 +1,4 @@
-"""Compiling CPU kernels with Numba, through keysift's disk cache.
+"""Compiles CPU kernels with Numba, through keysift's disk cache.
 
 Numba's own cache misses changes to the helpers that a kernel inlines, raises on a damaged or unwritable folder,
 and can mix up signatures when processes fill it at once.
@@ -7,7 +7,6 @@ and can mix up signatures when processes fill it at once.
 from __future__ import annotations
 
 import functools
-import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -17,10 +16,9 @@ from typing import Any, NamedTuple
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, ccallback, compiler, serialize
 
 from keysift.core import cache
-from keysift.cpu import parallel_for
+from keysift.cpu import hooks
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^from keysift\.(?!backends )([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
@@ -49,24 +47,9 @@ def _fingerprint(file: Path) -> str:
     return cache.digest(texts, sys.version, np.__version__, numba.__version__, llvmlite.__version__)
 
 
-class _DiskCache(caching.NullCache):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def _name(self, signature: Any, context: Any) -> str:
-        code = self._function.__code__
-        identity = self._function.__module__, self._function.__qualname__, code.co_firstlineno
-        machine = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
-        return cache.digest(_fingerprint(Path(code.co_filename)), identity, str(signature), machine) + ".cpu"
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        stored = cache.read(self._name(signature, context))
-        return stored and compiler.CompileResult._rebuild(context, *pickle.loads(stored))
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        if not result.library.has_dynamic_globals:
-            cache.write(self._name(signature, result.target_context), serialize.dumps(result._reduce()))
+def _identity(function: Callable[..., Any]) -> tuple[Any, ...]:
+    code = function.__code__
+    return _fingerprint(Path(code.co_filename)), function.__module__, function.__qualname__, code.co_firstlineno
 
 
 def _name_by_closure(function: Callable[..., Any]) -> None:
@@ -77,10 +60,10 @@ def _name_by_closure(function: Callable[..., Any]) -> None:
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """A CPU kernel to call from Python: compiled at first use, cached on disk, run without the GIL."""
+    """Makes a kernel that Python calls. It is compiled at first use, cached on disk, and run without the GIL."""
     _name_by_closure(function)
     compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
-    compiled._cache = _DiskCache(function)
+    hooks.use_disk_cache(compiled, lambda: _identity(function))
     return compiled
 
 
@@ -89,22 +72,17 @@ class Parallel(NamedTuple):
 
 
 def parallel(function: Callable[..., None]) -> Parallel:
-    """A kernel of `(part, parts, ...)`, for `pool.run`."""
-    return Parallel(kernel(function, pipeline_class=parallel_for.Compiler))
+    """Makes a kernel of `(part, parts, ...)`, for `pool.run`."""
+    return Parallel(kernel(function, pipeline_class=hooks.parallel_for_compiler()))
 
 
 @functools.cache
 def callback(function: Callable[..., Any], signature: Any) -> Any:
-    """A C function, which may not allocate. It has an `address`, and `ctypes` to call it by."""
-    options = {"error_model": "numpy", "_nrt": False}
-    compiled = ccallback.CFunc(function, (signature.args, signature.return_type), {}, options)
-    compiled._cache = _DiskCache(function)
-    compiled.compile()
-    return compiled
+    """Makes a C function, which may not allocate. It has an `address`, and `ctypes` to call it by."""
+    return hooks.c_function(function, signature, lambda: _identity(function))
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call, inlined into them. It counts no references, so it may not allocate."""
+    """Makes a function that kernels inline. It counts no references, so it may not allocate."""
     _name_by_closure(function)
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(error_model="numpy", forceinline=True, **options)(function)
+    return hooks.inlined(function)

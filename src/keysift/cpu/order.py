@@ -24,7 +24,7 @@ def order_of(dtype: DType, descending: bool = False) -> Order:
 
 @intrinsic
 def ordered(typing: Any, bits: Any, order: Any) -> Any:
-    """An unsigned integer as wide as `bits` that compares as the element does (in reverse, if descending)."""
+    """Returns an unsigned integer as wide as `bits` that compares as the element does (in reverse, if descending)."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         value, word = arguments[0], arguments[0].type

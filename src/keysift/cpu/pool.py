@@ -1,4 +1,4 @@
-"""The threads that CPU kernels run on.
+"""The thread pool that CPU kernels run on. `run` is its parallel for loop.
 
 Numba's own `parallel=True` aborts after `fork` and under concurrent callers, so kernels are serial, and their parts
 run side by side here.
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @functools.cache
 def threads() -> int:
-    """`KEYSIFT_NUM_THREADS`, or the cores that this process may use, given its affinity and its cgroup's CPU quota."""
+    """Returns `KEYSIFT_NUM_THREADS`, or the cores that this process's affinity and cgroup CPU quota allow."""
     chosen = os.environ.get("KEYSIFT_NUM_THREADS", "").strip()
     if not chosen:
         import joblib
@@ -30,10 +30,10 @@ def threads() -> int:
 
 
 @functools.cache
-def _board() -> int:
-    from keysift.cpu import thread_pool
+def _thread_pool() -> int:
+    from keysift.cpu import scheduler
 
-    address, serve = thread_pool.create(threads())
+    address, serve = scheduler.create(threads())
     with contextlib.suppress(RuntimeError):  # The interpreter is exiting, or may start no more threads.
         for thread in range(1, threads()):
             threading.Thread(target=serve, args=(thread,), name="keysift", daemon=True).start()
@@ -41,11 +41,11 @@ def _board() -> int:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_board.cache_clear)
+    os.register_at_fork(after_in_child=_thread_pool.cache_clear)
 
 
 def parts_for(work: int, grain: int, uneven: bool = False) -> int:
-    """Into how many parts to split `work` items. Waking a thread costs about 50 µs, so a `grain` should take more.
+    """Returns the number of parts for `work` items. A `grain` should take longer than waking a thread, 50 µs.
 
     Where items take `uneven` times, each thread gets several parts.
     """
@@ -55,5 +55,5 @@ def parts_for(work: int, grain: int, uneven: bool = False) -> int:
 
 
 def run(kernel: Parallel, parts: int, *arguments: Any) -> None:
-    """Call `kernel(part, parts, *arguments)` for each part. Parts may run in any order, and one after another."""
-    kernel.compiled(0 if parts == 1 else -_board(), parts, *arguments)
+    """Calls `kernel(part, parts, *arguments)` for each part. Parts may run in any order, and one after another."""
+    kernel.compiled(0 if parts == 1 else -_thread_pool(), parts, *arguments)

@@ -52,7 +52,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def step(self, call: str) -> Iterator[Step]:
-        """Run local work that may raise, and then one collective, after which either all ranks go on or all raise.
+        """Runs local work that may raise, and then one collective, after which either all ranks go on or all raise.
 
         `call` says what must be the same on all ranks.
         """
@@ -101,7 +101,7 @@ class Communicator:
         return from_bytes(received.to(rows.device), rows)
 
     def gather(self, rows: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
-        """All ranks' rows, of which they have `counts`, in rank order."""
+        """Returns all ranks' rows, of which they have `counts`, in rank order."""
         copies = from_bytes(as_bytes(rows).repeat(self.size, 1), rows)
         return self.exchange(copies, [len(rows)] * self.size, counts)
 
@@ -113,7 +113,7 @@ class Communicator:
         return from_bytes(shared.to(rows.device), rows)
 
     def counts(self, call: str, count: int, on_gpu: bool | None = None) -> list[int]:
-        """A number from each rank."""
+        """Returns a number from each rank."""
         with self.step(call) as step:
             step.outgoing, step.on_gpu = [count] * self.size, on_gpu
         return step.incoming

@@ -29,7 +29,7 @@ class Route:
         self._grouped, self._positions, step.outgoing = backend.run(PARTITION, (flat, mask), comm.size, (draw_seed(),))
 
     def send_keys(self) -> Array:
-        """The keys that this rank owns, by sender."""
+        """Returns the keys that this rank owns, by sender."""
         step = self._step
         return self._comm.exchange(self._grouped[: sum(step.outgoing)], step.outgoing, step.incoming)
 
@@ -50,7 +50,7 @@ class Route:
 
 
 def _canonical(backend: Backend, keys: Array) -> Array:
-    """With one zero and one NaN."""
+    """Returns the keys with one bit pattern for all zeros, and one for all NaNs."""
     dtype = backend.dtype(keys)
     if not dtype.is_float:
         return keys

@@ -54,7 +54,7 @@ class Sharded:
         return backend_on("torch", self._device or (keys.device if on_gpu else "cpu"))
 
     def _agree_on_layout(self, keys: Any, values: Any) -> dict[str, Any] | None:
-        """The dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
+        """Returns the dtypes and shapes of a write; if still open, those of the first rank whose batch has any."""
         if self._settled:
             return self._layout()
         with self._comm.step("first write"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keysift.backends import Array, Backend, as_shape, is_literal, is_number, literals, require_numbers, scalar_bits
-from keysift.core.dtypes import BOOL, FLOAT32, SIGNED, DType
+from keysift.core.dtypes import BOOL, FLOAT16, FLOAT32, SIGNED, UINT8, DType
 from keysift.hashing.ops import LONGEST_WRITE, batch_shape
 from keysift.hashing.table import Source
 
@@ -30,10 +30,14 @@ def require_storable(dtype: DType, name: str) -> None:
 
 def take_keys(backend: Backend, keys: Any, dtype: DType | None, key_shape: Shape) -> Array:
     """Keys to store, converted without loss."""
+    if dtype is not None and dtype.is_float:
+        keys = backend.unrounded(keys, "keys", dtype)
     taken = backend.asarray(keys, "keys", dtype)
     if dtype is None:
         dtype = backend.dtype(taken)
         require_storable(dtype, "keys")
+    if dtype is BOOL:
+        taken = _as_zeros_and_ones(backend, taken)
     if taken is keys or not is_literal(keys):
         return taken
     if dtype.is_float:
@@ -58,11 +62,12 @@ def take_queries(backend: Backend, keys: Any, dtype: DType, key_shape: Shape) ->
     argument, keys = keys, backend.asarray(keys, "keys")
     given = backend.dtype(keys)
     if given is dtype:
-        return keys, None
+        return _as_zeros_and_ones(backend, keys) if dtype is BOOL else keys, None
     if dtype.holds(given):
         return backend.asarray(keys, "keys", dtype), None
     if not (given.is_integer and dtype.is_integer):
-        return backend.asarray(argument, "keys", dtype), None
+        taken = backend.asarray(argument, "keys", dtype)  # This raises unless the array is weakly typed.
+        return taken, _for_whole_keys(_are_exact(keys, dtype), key_shape) if given.is_integer else None
     # An unsigned key that reads as negative is too large for any dtype that does not hold all of its kind.
     signed = SIGNED[given.size]
     numbers = backend.view(keys, signed)
@@ -86,6 +91,18 @@ def _take_literal_queries(backend: Backend, keys: Any, dtype: DType, key_shape: 
         fits = np.asarray((numbers >= dtype.lowest) & (numbers <= dtype.highest), bool)
     held = backend.asarray(np.where(fits, numbers, 0).tolist(), "keys", dtype)
     return held, backend.asarray(_for_whole_keys(fits, key_shape), "keys")
+
+
+def _as_zeros_and_ones(backend: Backend, flags: Array) -> Array:
+    """Tables compare bytes, and a bool array that views other data may hold any of them."""
+    return backend.asarray(backend.view(flags, UINT8) != 0, "keys")
+
+
+def _are_exact(numbers: Array, dtype: DType) -> Array:
+    """Returns which signed integers a float dtype holds, from the span between their highest and lowest set bits."""
+    magnitude = abs(numbers)
+    fits = (magnitude <= 0) | (magnitude >> dtype.digits < magnitude & -magnitude)
+    return fits & (numbers < 2**16) & (numbers > -(2**16)) if dtype is FLOAT16 else fits
 
 
 def _for_whole_keys(fits: Array, key_shape: Shape) -> Array:

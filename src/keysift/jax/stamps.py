@@ -30,7 +30,7 @@ def write(leaf: Array, stamp: int) -> Array:
 
 
 def is_foreign(leaf: Any, stamp: int) -> bool:
-    """Whether a state's first leaf, or a batch of them, is seen to have another stamp. Waits for the device."""
+    """Returns whether a state's first leaf, or a batch of them, is seen to have another stamp. Waits for the device."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
         return False
     if leaf.dtype != np.int32 or not leaf.ndim or leaf.shape[-1] < _END or in_shard_map():

@@ -77,7 +77,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that takes the place of `path`, and its permissions, once it is whole and on disk."""
+    """Yields a temporary file that takes the place of `path`, and its permissions, once it is whole and on disk."""
     _refuse_special(path)
     target = path.resolve()
     if not target.parent.is_dir():

@@ -29,7 +29,7 @@ class Manifest(NamedTuple):
     """The dtypes and shapes of the pieces, as `HashMap` takes them."""
     frozen: bool
     pieces: list[tuple[str, int]]
-    """Each file's name and number of entries."""
+    """Lists each file's name and number of entries."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -54,7 +54,7 @@ def write_pieces(folder: Path, label: str, table: Any) -> list[tuple[str, int]]:
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
-    """Make a save the current one, and delete the pieces of all others."""
+    """Makes a save the current one, and deletes the pieces of all others."""
     if absent := [name for name, _ in manifest.pieces if not (folder / name).exists()]:
         raise FileNotFoundError(f"all ranks must save to one shared folder, but {folder} lacks {absent[0]}")
     layout = {name: settings.encode(value) for name, value in manifest.layout.items()}
@@ -109,7 +109,7 @@ def require_count(folder: Path, manifest: Manifest, distinct: int) -> None:
 
 
 def load_whole(folder: Path, device: Any) -> Any:
-    """The checkpoint as one plain container."""
+    """Returns the checkpoint as one plain container."""
     manifest, backend = read_manifest(folder), backend_on(_LIBRARY, device)
     whole = snapshot.CLASSES["HashMap"](**manifest.layout, device=backend.device)
     for piece in manifest.pieces:

@@ -49,14 +49,14 @@ def take(container: Any) -> Snapshot:
 
 
 def backend_for(header: dict[str, Any], device: Any) -> Backend | None:
-    """Where a snapshot is to be restored; `None` for a container that has no library yet."""
+    """Returns where a snapshot is to be restored; `None` for a container that has no library yet."""
     if header["library"] is None and str(device) == "cpu":
         return None
     return backend_on(header["library"], device)
 
 
 def restore(snapshot: Snapshot, backend: Backend | None) -> Any:
-    """The container. The snapshot's arrays are in `backend` already."""
+    """Returns the container. The snapshot's arrays are in `backend` already."""
     header, contents = snapshot
     options = {key: settings.decode(value, header["library"]) for key, value in header["settings"].items()}
     if (options.get("capacity") or 0) > _MAX_CAPACITY:
@@ -101,7 +101,9 @@ def reading(source: str) -> Iterator[None]:
 
 
 def to_tensors(snapshot: Snapshot) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The tensors and metadata of a safetensors file. A dtype that NumPy lacks is stored as a last axis of bytes.
+    """Returns the tensors and metadata of a safetensors file.
+
+    A dtype that NumPy lacks is stored as a last axis of bytes.
 
     It empties the snapshot as it goes, so that a GPU's copy of each array is gone before the next one is fetched.
     """

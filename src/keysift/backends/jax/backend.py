@@ -47,7 +47,7 @@ class _Seeds:
 
 
 def in_shard_map() -> bool:
-    """Whether the caller's code runs on each device of a mesh, so that JAX alone decides where arrays go."""
+    """Returns whether the caller's code runs on each device of a mesh, so that JAX alone decides where arrays go."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -88,7 +88,7 @@ class JaxBackend(Backend):
         self._after = [self.detach(array) for array in after]
 
     def after(self, arrays: Sequence[Array]) -> JaxBackend:
-        """This backend, with operations that run only once `arrays` are computed."""
+        """Returns this backend, with operations that run only once `arrays` are computed."""
         return JaxBackend(self.device, self._owns_state, arrays) if arrays else self
 
     @property
@@ -100,6 +100,19 @@ class JaxBackend(Backend):
         if dtype is not None and dtype.is_float and getattr(value, "weak_type", False) and value.dtype.kind in "if":
             return self.cast(value, dtype)
         return super().asarray(value, name, dtype)
+
+    def unrounded(self, value: Any, name: str, dtype: DType) -> Any:
+        if not (getattr(value, "weak_type", False) and value.dtype.kind == "i") or dtype.holds(self.dtype(value)):
+            return value
+
+        def checked(numbers: Any) -> Any:
+            literals.require_unrounded(np.asarray(numbers).tolist(), name, dtype)
+            return cast_on_host(numbers, dtype)
+
+        if not self.is_traced(value):
+            return checked(value)
+        result = jax.ShapeDtypeStruct(value.shape, self.native(dtype))
+        return jax.pure_callback(checked, result, value, vmap_method="expand_dims")
 
     def as_seed(self, value: Any, name: str, shape: tuple[int, ...]) -> Array:
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -232,7 +245,7 @@ class JaxBackend(Backend):
 
 
 def eagerly(container: str, arguments: Sequence[Any]) -> Any:
-    """A context in which a mutable container's call runs at once, even under `jit`."""
+    """Returns a context in which a mutable container's call runs at once, even under `jit`."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in trees.flatten(tuple(arguments))[0]):
         raise TypeError(f"{container} is mutable and cannot take traced arrays; use keysift.jax.{container}")
     return jax.core.eval_context()
@@ -260,7 +273,7 @@ def backend_of(array: Any, name: str, owns_state: bool = True) -> JaxBackend:
 
 
 def backend_on(device: Any, owns_state: bool = True) -> JaxBackend:
-    """On a `jax.Device`, or one named as `"cpu"` or `"cuda:1"`, or the default one."""
+    """Returns the backend of a `jax.Device`, of one named as `"cpu"` or `"cuda:1"`, or of the default one."""
     device = jax.config.jax_default_device if device is None else device
     if not isinstance(device, jax.Device):
         platform, _, index = str(device or "").partition(":")

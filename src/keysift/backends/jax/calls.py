@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import traceback
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from keysift.backends.base import Array
-from keysift.backends.jax import xla
+from keysift.backends.jax import hooks, xla
 from keysift.backends.numpy import dtype_of, numpy_dtype
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation, Spec
@@ -46,7 +45,7 @@ def compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordin
             input_output_aliases={position: position for position in range(len(state))},
         )(*operands, *after, call=np.int64(call.name))
         # Under `shard_map`, JAX takes a foreign call's results to be the same on all devices unless told otherwise.
-        axes = tuple({axis for operand in operands for axis in jax.typeof(operand).manual_axis_type.varying})
+        axes = tuple({axis for operand in operands for axis in hooks.varying_axes(operand)})
         results = [jax.lax.pcast(_LOCAL.bind(result), axes, to="varying") for result in results]
         outputs = iter(results[len(state) :])
         return results[: len(state)], [spec and next(outputs) for spec in call.outputs]
@@ -55,16 +54,8 @@ def compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordin
     return jax.jit(call_operation, donate_argnums=(0,) if donate else ())
 
 
-def _export_is_forced() -> bool:
-    """Whether the caller of `jax.export` has waived its check of our custom call. A lowering rule is not told that."""
-    frames = [frame for frame, _ in traceback.walk_stack(None) if ".export." in frame.f_globals.get("__name__", "")]
-    checks = [check for frame in frames for check in frame.f_locals.get("disabled_checks", ())]
-    return any(check.is_custom_call() in (xla.TARGET, "ALL") for check in checks)
-
-
 def _lower_locally(context: Any, result: Any) -> list[Any]:
-    module = context.module_context
-    if module.lowering_parameters.for_export and (module.shape_poly_state.dim_vars or not _export_is_forced()):
+    if hooks.is_unfit_export(context, xla.TARGET):
         raise ValueError(
             "`jax.export` cannot hold keysift's calls, whose kernels are made for fixed shapes by the process that "
             "traces them; use `jax.jit` there, with JAX's persistent compilation cache"
@@ -73,7 +64,7 @@ def _lower_locally(context: Any, result: Any) -> list[Any]:
 
 
 _LOCAL = Primitive("keysift_local")
-"""The identity, which marks a result that only this process can compute."""
+"""This primitive is the identity. It marks a result that only this process can compute."""
 _LOCAL.def_impl(lambda result: result)
 _LOCAL.def_abstract_eval(lambda result: result)
 batching.defvectorized(_LOCAL)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from keysift.backends.base import EMPTY_ADDRESS
-from keysift.backends.jax import xla_abi as abi
+from keysift.backends.jax import hooks
 from keysift.core import cache, dtypes
 from keysift.core.operation import Buffer, Operation, Spec
 from keysift.cuda.plan import Plan
@@ -54,18 +54,18 @@ class Call:
         _calls.setdefault(self.name, self)
 
     def _arrange(self, buffers: Sequence[int]) -> list[int]:
-        """From the addresses of XLA's results and operands to those of inputs, outputs and workspace; 0 if absent."""
+        """Maps the addresses of XLA's results and operands to inputs, outputs and workspace. An absent one is 0."""
         return [0 if position is None else buffers[position] for position in self._positions]
 
     def run_on_cpu(self, frame: Any) -> None:
         buffers = frame.outputs.items[: frame.outputs.count] + frame.inputs.items[: frame.inputs.count]
-        addresses = self._arrange([abi.Buffer.from_address(buffer).data or EMPTY_ADDRESS for buffer in buffers])
+        addresses = self._arrange([hooks.Buffer.from_address(buffer).data or EMPTY_ADDRESS for buffer in buffers])
         pairs = zip(addresses[:-1], (*self.inputs, *self.outputs), strict=True)
         with _default_float_mode():
             self.operation.cpu(self.options, *[spec and Buffer(at, spec) for at, spec in pairs], *self.scalars)
 
     def program(self, ordinal: int) -> Program:
-        """Its inputs are the stream, and then the addresses of XLA's results and operands."""
+        """Returns a GPU's program. It takes the stream, and then the addresses of XLA's results and operands."""
         from keysift.cuda.native_replay import Program
 
         if ordinal not in self._programs:
@@ -110,10 +110,8 @@ def _register(handler: Any, platform: str) -> None:
     try:
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform=platform)
     except jax.errors.JaxRuntimeError as error:
-        raise RuntimeError(
-            f"JAX {jax.__version__} refused keysift's handler, which is for version {abi.VERSION[0]}.{abi.VERSION[1]} "
-            "of XLA's foreign function interface; upgrade keysift, or install an older JAX"
-        ) from error
+        cause = f"it refused a handler for version {hooks.VERSION} of XLA's foreign function interface"
+        raise hooks.unsupported(cause) from error
 
 
 @functools.cache
@@ -151,14 +149,14 @@ def _default_float_mode() -> Iterator[None]:
         library.fesetenv(theirs)
 
 
-@abi.Function
+@hooks.Function
 def _handle_on_cpu(address: int) -> int | None:
-    frame = abi.Frame.from_address(address)
+    frame = hooks.Frame.from_address(address)
     try:
-        if not abi.answers_metadata(frame):
-            _call_named(abi.attribute(frame)).run_on_cpu(frame)
+        if not hooks.answers_metadata(frame):
+            _call_named(hooks.attribute(frame)).run_on_cpu(frame)
     except BaseException as error:
-        return abi.new_error(frame, error)
+        return hooks.new_error(frame, error)
     return None
 
 

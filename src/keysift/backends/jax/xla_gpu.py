@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import binding
 
 from keysift.backends.base import EMPTY_ADDRESS
-from keysift.backends.jax import xla_abi as abi
+from keysift.backends.jax import hooks
 from keysift.cpu import jit
 from keysift.cpu.intrinsics import address_of_symbol, call, compare_and_swap, fetch_and_add, on_stack, words_at
 from keysift.cuda.native_replay import BUSY, INPUT_COUNT, INPUTS, LABEL, replay
@@ -22,12 +22,12 @@ def _word(*fields: Any) -> int:
     return int(sum(field.offset for field in fields)) // 8
 
 
-_API, _CONTEXT, _EXTENSION = _word(abi.Frame.api), _word(abi.Frame.context), _word(abi.Frame.extension)
-_OPERANDS, _RESULTS = _word(abi.Frame.inputs, abi.Buffers.items), _word(abi.Frame.outputs, abi.Buffers.items)
-_RESULT_COUNT, _DATA = _word(abi.Frame.outputs, abi.Buffers.count), _word(abi.Buffer.data)
-_ATTRIBUTES, _VALUE = _word(abi.Frame.attributes, abi.Attributes.items), _word(abi.Scalar.value)
-_GET_STREAM, _GET_DEVICE = _word(abi.Api.get_stream), _word(abi.Api.get_device)
-_QUERY_BYTES = ctypes.sizeof(abi.Query)
+_API, _CONTEXT, _EXTENSION = _word(hooks.Frame.api), _word(hooks.Frame.context), _word(hooks.Frame.extension)
+_OPERANDS, _RESULTS = _word(hooks.Frame.inputs, hooks.Buffers.items), _word(hooks.Frame.outputs, hooks.Buffers.items)
+_RESULT_COUNT, _DATA = _word(hooks.Frame.outputs, hooks.Buffers.count), _word(hooks.Buffer.data)
+_ATTRIBUTES, _VALUE = _word(hooks.Frame.attributes, hooks.Attributes.items), _word(hooks.Scalar.value)
+_GET_STREAM, _GET_DEVICE = _word(hooks.Api.get_stream), _word(hooks.Api.get_device)
+_QUERY_BYTES = ctypes.sizeof(hooks.Query)
 
 _SYMBOL = "keysift_xla_programs"
 _RECENT = 4096
@@ -80,19 +80,19 @@ def handler(program_for: Callable[[int, int], int]) -> Any:
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
     def fetch(address: int, ordinal: int) -> int:
-        """A program, or minus an error."""
-        frame = abi.Frame.from_address(address)
+        """Returns a program, or minus an error."""
+        frame = hooks.Frame.from_address(address)
         try:
-            return program_for(abi.attribute(frame), ordinal)
+            return program_for(hooks.attribute(frame), ordinal)
         except BaseException as error:
-            return -abi.new_error(frame, error)
+            return -hooks.new_error(frame, error)
 
     def report(address: int, status: int) -> int:
-        """The error for a driver's status. Without one: 0 if XLA only wanted metadata."""
-        frame = abi.Frame.from_address(address)
+        """Returns the error for a driver's status. Without a status, it returns 0 if XLA only wanted metadata."""
+        frame = hooks.Frame.from_address(address)
         if status:
-            return abi.new_error(frame, RuntimeError(f"the CUDA driver reported error {status}"))
-        return not abi.answers_metadata(frame)
+            return hooks.new_error(frame, RuntimeError(f"the CUDA driver reported error {status}"))
+        return not hooks.answers_metadata(frame)
 
     callbacks, shared = (signature(fetch), signature(report)), np.zeros(_RECENT + 2, np.int64)
     shared[_FETCH:] = [ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in callbacks]

@@ -39,7 +39,7 @@ def _like(tensor: Array, original: Array) -> Array:
 
 
 def _is_plain(tensor: Array) -> bool:
-    """The quick test that nearly every `torch.Tensor` passes; `memory.as_plain` looks into the others.
+    """Makes the quick test that nearly every `torch.Tensor` passes; `memory.as_plain` looks into the others.
 
     Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
     """

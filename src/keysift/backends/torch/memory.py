@@ -21,7 +21,7 @@ _REMEDIES = {
     "FunctionalTensor": "a real tensor: this one is being traced",
     "UninitializedTensorMixin": "it after the lazy module's first call",
 }
-"""Subclasses, by name so that none is imported, that stand for no one plain tensor."""
+"""These subclasses stand for no one plain tensor. They are listed by name, so that none is imported."""
 
 
 def as_plain(tensor: Any, name: str) -> Any:
