@@ -19,6 +19,7 @@ def test_torch_calls_go_on_without_the_quick_test_for_tracers(monkeypatch):
     torch = pytest.importorskip("torch")
     with monkeypatch.context() as patch:
         patch.setattr(torch.utils, "_python_dispatch", types.SimpleNamespace())
+        patch.setattr(torch_hooks, "_quick", [])
         assert ks.Indexer().insert(torch.tensor([7, 3, 7])).tolist() == [0, 1, 0]
         patch.delattr(torch._C, "_get_dispatch_mode")
         with pytest.raises(RuntimeError, match="pip install 'torch<"):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from keysift.backends.base import Backend
 from keysift.backends.library import LIBRARIES, OPTIONAL
@@ -18,7 +19,7 @@ _GPU_DEFAULT = "torch"
 
 def backend_of(value: Any, name: str) -> Backend:
     """Returns the backend in which an argument lives. Lists, numbers, columns and frames count as NumPy."""
-    if type(value) is not np.ndarray:
+    if type(value) is not ndarray:
         for library in OPTIONAL:
             found: Backend | None = library.backend_of(value, name)
             if found is not None:

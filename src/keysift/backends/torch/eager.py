@@ -18,7 +18,7 @@ from keysift.backends import remedies
 from keysift.backends.base import Array, Backend, row_stride, run_on_host
 from keysift.backends.numpy import cast_on_host, dtype_of, numpy_dtype, to_host
 from keysift.backends.torch import memory
-from keysift.backends.torch.hooks import may_have_tangents
+from keysift.backends.torch.hooks import DUAL_LEVEL
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -175,7 +175,7 @@ class TorchBackend(Backend):
     def tracks_gradient(self, array: Array) -> bool:
         if array.requires_grad and torch.is_grad_enabled():
             return True
-        return bool(may_have_tangents(forward_ad) and array.is_floating_point())
+        return bool(getattr(forward_ad, DUAL_LEVEL, 0) >= 0 and array.is_floating_point())
 
     def detach(self, array: Array) -> Array:
         return array.detach()

@@ -15,6 +15,11 @@ from keysift.errors import unsupported_release
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+DUAL_LEVEL = "_current_level"
+"""This attribute of `forward_ad` is negative while no tensor can have a tangent."""
+_quick: list[Any] = []
+"""Holds what `is_compiling` looks up, since PyTorch's attributes are slow to read."""
+
 
 @contextlib.contextmanager
 def _needed() -> Iterator[Any]:
@@ -34,7 +39,10 @@ def is_compiling() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return True
     try:
-        if not (torch.utils._python_dispatch._is_in_torch_dispatch_mode or torch._C._is_tracing()):
+        if not _quick:
+            _quick[:] = torch.utils._python_dispatch, torch._C._is_tracing
+        dispatch, is_tracing = _quick
+        if not (dispatch._is_in_torch_dispatch_mode or is_tracing()):
             return False
     except AttributeError:
         pass
@@ -85,10 +93,6 @@ def is_transformed(tensor: Any) -> bool:
 def is_lazy_zeros(tensor: Any) -> bool:
     with _needed():
         return bool(tensor._is_zerotensor())
-
-
-def may_have_tangents(forward_ad: Any) -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def breaks_graph(function: Function) -> Function:
