@@ -236,9 +236,7 @@ def test_only_an_absent_array_has_address_zero(torch_backend, monkeypatch):
             pass
 
     if torch_backend.on_gpu:
-        monkeypatch.setattr(
-            "keysift.backends.torch.cuda.replayer", lambda *_: lambda *sources: seen.extend(sources[2:])
-        )
+        monkeypatch.setattr("keysift.backends.gpu.replayer", lambda *_: lambda *sources: seen.extend(sources[2:]))
 
     empty = torch_backend.array([], "f4")
     backend_on("torch", torch_backend.device).run(Probe(), (empty, None))

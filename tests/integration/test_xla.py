@@ -112,7 +112,7 @@ def handle(call, operands, results):
 
 def test_an_eager_replay_takes_each_calls_sources(gpu):
     replay = replayer(Plan(gpu, PROBE, "eager", ARRAY, None, ARRAY), gpu)
-    for state, keys, out, workspace in (1 << 46, 2048, 4096, 8192), (512, 1 << 45, 1024, 256):
+    for state, keys, out, workspace in (1 << 46, 2048, 4096, 8192), *[(512, 1 << 45, 1024, 256)] * 2:
         gpu.notes.clear()
         replay(STREAM, workspace, state, 0, keys, out, *SCALARS)
         assert gpu.notes == expected_notes(state, keys, out, workspace)

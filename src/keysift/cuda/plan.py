@@ -152,7 +152,7 @@ def evaluate(word: Word, sources: tuple[Any, ...]) -> int:
 
 def _flatten(fields: tuple[Any, ...], words: list[Word]) -> list[Word]:
     for field in fields:
-        if isinstance(field, Symbol):
+        if (type(field) is int and field < 2**63) or isinstance(field, Symbol):
             words.append(field)
         elif isinstance(field, tuple):
             _flatten(field, words)

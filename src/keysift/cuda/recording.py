@@ -14,16 +14,14 @@ from keysift.cuda.plan import STREAM, Fill, FloatScalar, Launch, Plan, Symbol, W
 
 _STREAM = Symbol(STREAM)
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
-_word_in = ctypes.c_int64.from_buffer
+_word_in, _constant = ctypes.c_int64.from_buffer, ctypes.c_void_p.from_param
 
 
 class LaunchRecording:
     """Every driver call here takes four 64-bit words."""
 
     def __init__(self, plan: Plan) -> None:
-        self.words: list[int] = []
-        self.symbols: list[tuple[int, Symbol]] = []
-        """The positions that each replay fills in."""
+        self.words: list[Any] = []
         self.links: list[int] = []
         """The positions that hold the address of another word, as yet in bytes from the first."""
         self.calls: list[tuple[str, int]] = []
@@ -34,24 +32,27 @@ class LaunchRecording:
             else:
                 function = "cuMemsetD8Async" if isinstance(step, Fill) else "cuMemcpyDtoDAsync"
                 self.calls.append((function, self._store(*step, _STREAM)))
+        self.symbols = [(at, word) for at, word in enumerate(self.words) if isinstance(word, Symbol)]
+        """The positions that each replay fills in."""
+        for at, _ in self.symbols:
+            self.words[at] = 0
 
     def _store(self, *words: Word) -> int:
-        start = len(self.words)
-        self.symbols += [(at, word) for at, word in enumerate(words, start) if isinstance(word, Symbol)]
-        self.words += [0 if isinstance(word, Symbol) else word for word in words]
-        return start
+        self.words += words
+        return len(self.words) - len(words)
 
     def _add_launch(self, launch: Launch) -> None:
         kernel: Any = launch.kernel
-        attributes = [
-            *([(_CLUSTER_DIMENSION, launch.cluster | 1 << 32, 1)] if launch.cluster > 1 else []),
-            *([(_COOPERATIVE, 1, 0)] if launch.cooperative else []),
-            *([(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0)] if launch.pdl else []),
-        ]
         # A `CUlaunchAttribute` is an id and 64 bytes. A `CUlaunchConfig` begins with seven fields of 32 bits.
-        first = self._store(*[word for attribute in attributes for word in (*attribute, 0, 0, 0, 0, 0, 0)])
+        first = len(self.words)
+        if launch.cluster > 1:
+            self._store(_CLUSTER_DIMENSION, launch.cluster | 1 << 32, 1, *[0] * 6)
+        if launch.cooperative:
+            self._store(_COOPERATIVE, 1, *[0] * 7)
+        if launch.pdl:
+            self._store(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * 7)
         shape = launch.grid[0] | launch.grid[1] << 32, 1 | launch.block << 32, 1 | 1 << 32, launch.shared
-        config = self._store(*shape, _STREAM, 8 * first, len(attributes))
+        config = self._store(*shape, _STREAM, 8 * first, (len(self.words) - first) // 9)
         parameters = self._store(8 * self._store(*launch.arguments))
         arguments = self._store(8 * config, int(kernel.function), 8 * parameters, 0)
         self.links += config + 5, parameters, arguments, arguments + 2
@@ -60,8 +61,9 @@ class LaunchRecording:
     def new_memory(self) -> array.array[int]:
         """Returns a copy of the words, linked to one another."""
         memory = array.array("q", self.words)
+        start = memory.buffer_info()[0]
         for at in self.links:
-            memory[at] += memory.buffer_info()[0]
+            memory[at] += start
         return memory
 
 
@@ -72,32 +74,46 @@ def replayer(plan: Plan, gpu: driver.DriverGpu) -> Callable[..., None]:
     its driver calls from C, with no bytecode in between, so a signal handler never meets an operation half queued.
     """
     recording = LaunchRecording(plan)
-    floats = [(at, word.source) for at, word in recording.symbols if isinstance(word, FloatScalar)]
-    patches = [(at, word.source, word.offset) for at, word in recording.symbols if not isinstance(word, FloatScalar)]
     idle: list[Any] = []
-
-    def new_copy() -> Any:
-        memory = recording.new_memory()
-        calls = [
-            functools.partial(driver.c_function(name), *[_word_in(memory, 8 * (at + i)) for i in range(4)])
-            for name, at in recording.calls
-        ]
-        return memoryview(memory), memoryview(memory).cast("B").cast("d"), calls
+    floats: list[tuple[int, int]] = []
+    plain, shifted = floats.copy(), []
+    for at, symbol in recording.symbols:
+        if symbol.offset:
+            shifted.append((at, symbol.source, symbol.offset))
+        else:
+            (floats if type(symbol) is FloatScalar else plain).append((at, symbol.source))
+    recording.symbols.clear()  # Thousands of plans are cached, and the garbage collector would visit them all.
 
     def replay(*sources: Any) -> None:
         try:
-            copy = idle.pop()
+            words, as_floats, calls, patched = idle.pop()
         except IndexError:
-            copy = new_copy()
-        words, as_floats, calls = copy
-        for at, source, offset in patches:
-            words[at] = sources[source] + offset
+            words, as_floats, calls, patched = *_new_copy(recording), None
+        if sources != patched:  # In a steady loop, a caching allocator hands out the same addresses again.
+            for at, source in plain:
+                words[at] = sources[source]
+            for at, source, offset in shifted:
+                words[at] = sources[source] + offset
         for at, source in floats:
             as_floats[at] = sources[source]
-        pending = iter(calls)
-        for status in filter(None, map(driver.call_from_c, pending)):
+        if len(calls) == 1:
+            if status := calls[0]():
+                gpu.retry(status, calls)
+        elif status := next(filter(None, map(driver.call_from_c, pending := iter(calls))), 0):
             gpu.retry(status, calls[-1 - operator.length_hint(pending) :])
-            break
-        idle.append(copy)
+        idle.append((words, as_floats, calls, sources))
 
-    return replay if plan.steps else lambda *sources: None
+    return replay
+
+
+def _new_copy(recording: LaunchRecording) -> tuple[Any, Any, list[Callable[[], int]]]:
+    """Returns new memory as integers and as floats, and the driver calls that read it."""
+    words = memoryview(recording.new_memory())
+    calls: list[Callable[[], int]] = []
+    for name, at in recording.calls:
+        if name == "cuLaunchKernelEx":  # Its own arguments never change, and ctypes passes constants faster.
+            arguments: Any = map(_constant, words[at : at + 4])
+        else:
+            arguments = [_word_in(words, 8 * position) for position in range(at, at + 4)]
+        calls.append(functools.partial(driver.c_function(name), *arguments))
+    return words, words.cast("B").cast("d"), calls
