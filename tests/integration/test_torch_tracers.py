@@ -153,3 +153,16 @@ def test_exported_programs_in_another_process(tmp_path):
                 print("lives in the process that exported it" in str(error))
         """
     assert processes.run(code).split() == ["[1]", "True", "True"]
+
+
+def test_a_first_call_beside_an_export_compiles(tmp_path):
+    code = """
+        import torch, keysift as ks
+
+        class Shift(torch.nn.Module):
+            def forward(self, x):
+                return x + int(ks.merge([1, 3], [2], check=False).index[1])
+
+        print(torch.export.export(Shift(), (torch.zeros(1),), strict=False).module()(torch.ones(1)).item())
+        """
+    assert processes.run(code, KEYSIFT_CACHE_DIR=tmp_path) == "3.0"

@@ -5,8 +5,10 @@ Where a name is gone, keysift takes a slower public route, or else says which ve
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -17,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DUAL_LEVEL = "_current_level"
 """This attribute of `forward_ad` is negative while no tensor can have a tangent."""
+_BUILTINS = max, min, math.pow
 _quick: list[Any] = []
 """Holds what `is_compiling` looks up, since PyTorch's attributes are slow to read."""
 
@@ -111,7 +114,14 @@ def untraced(function: Function) -> Function:
             return function(*arguments, **keywords)
         if not disabled:
             disabled.append(sys.modules["torch"].compiler.disable(function))
-        return disabled[0](*arguments, **keywords)
+        if max is _BUILTINS[0]:
+            return disabled[0](*arguments, **keywords)
+        # `torch.export` replaces these three, and a Numba that is imported or compiles meanwhile fails for good.
+        replaced, (builtins.max, builtins.min, math.pow) = (max, min, math.pow), _BUILTINS
+        try:
+            return disabled[0](*arguments, **keywords)
+        finally:
+            builtins.max, builtins.min, math.pow = replaced
 
     return cast(Function, call)
 
