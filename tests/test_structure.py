@@ -17,7 +17,7 @@ LAYERS = [
     {"backends"},
     {"storage"},
     {"container"},
-    {"hashing", "merging", "queueing", "selection", "sampling"},
+    {"hashing", "merging", "packing", "queueing", "selection", "sampling"},
     {"distributed", "jax"},
     {"nn"},
     {"__init__"},

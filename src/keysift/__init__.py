@@ -12,6 +12,7 @@ from keysift.errors import FormatError, FrozenError
 from keysift.errors import refuse_torchscript as _refuse_torchscript
 from keysift.hashing import Found, HashMap, Indexer, unique
 from keysift.merging import Merged, merge, merge_by_key
+from keysift.packing import pack, unpack
 from keysift.queueing import Popped, PriorityQueue
 from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
 from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "merge",
     "merge_by_key",
+    "pack",
     "sample",
     "sample_logits",
     "save",
@@ -43,6 +45,7 @@ __all__ = [
     "segment_topk_mask",
     "topk",
     "unique",
+    "unpack",
 ]
 
 _allow_in_torch_load(_rebuild)

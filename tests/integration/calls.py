@@ -36,10 +36,16 @@ def logits(rng, n):
     return floats(rng, batch, 333), rng.integers(0, 40, batch).astype(np.int32), rng.integers(0, 99, (), np.int32)
 
 
+def pack_and_unpack(ids, x):
+    words = ks.pack({"x": x, "ids": (ids, ids > 0)})
+    return words, ks.unpack(words, {"x": x[0], "ids": (ids[0], False)})
+
+
 FUNCTIONS = {
     "merge": (ks.merge, runs),
     "merge_keys": (lambda a, b: ks.merge(-a, -b, descending=True, return_index=False), runs),
     "merge_by_key": (lambda a, b: ks.merge_by_key(a, {"x": (a > 0, 2 * a)}, b, {"x": (b > 0, 2 * b)}), runs),
+    "pack": (pack_and_unpack, groups),
     "segment_topk": (lambda row_ptr, scores: ks.segment_topk(row_ptr, scores, 3), rows),
     "segment_topk_mask": (lambda row_ptr, scores: ks.segment_topk_mask(row_ptr, scores, row_ptr[1:] % 4), rows),
     "group_topk": (lambda ids, scores: ks.group_topk(ids, scores, 2, 9, largest=False), groups),

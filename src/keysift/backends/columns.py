@@ -36,9 +36,34 @@ def read(value: Any, name: str) -> NDArray[Any] | None:
         if array.dtype.kind in "iu" and (number := _first_rounded(array.flat, array, joined.dtype)) is not None:
             raise ValueError(
                 f"{label} holds {number}, which would be rounded: the columns' dtypes have only {joined.dtype} in "
-                "common; convert them to one integer dtype first"
+                "common; convert them to one integer dtype first, or join them into one key with `keysift.pack`"
             )
     return joined
+
+
+def split(value: Any, name: str, first_row: bool = False) -> Any:
+    """Returns a frame as a dict of arrays, a column as an array, and anything else as it is. Nulls are refused.
+
+    With `first_row`, a frame's arrays are zeros in the form of one row.
+    """
+    opened = _open(value, name)
+    if opened is None:
+        return value
+    if not hasattr(opened, "columns"):
+        # A pandas column that NumPy backs has NaN, but no null beside it.
+        if opened.null_count() and not (opened.dtype.is_float() and _is_numpy_backed(opened)):
+            raise ValueError(f"{name} has missing entries, which a key cannot hold; {_FILL}")
+        return _read_column(opened, name)
+    labels = names_of(value) or []
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"the columns of {name} must have distinct names, got {labels}")
+    pairs = zip(labels, (opened.head(0) if first_row else opened).iter_columns(), strict=True)
+    arrays = {label: split(column, f"column {label!r} of {name}") for label, column in pairs}
+    return {label: np.zeros(array.shape[1:], array.dtype) for label, array in arrays.items()} if first_row else arrays
+
+
+def _is_numpy_backed(column: Any) -> bool:
+    return isinstance(getattr(column.to_native(), "dtype", None), np.dtype)
 
 
 def refuse_nulls(value: Any, name: str, dtype: Any) -> None:
