@@ -110,6 +110,42 @@ def against_topk(pattern, batch):
     return result.beside("torch.topk over all", pool_step_time, pattern, 10**7, batch)
 
 
+def pair_step(batch):
+    """Pairs of int32 against int64 keys of the same order and bits."""
+    first, pushed = (keys.view(torch.int32) for keys in make_keys("rising", 10**6, batch, STEPS_IN_GRAPH, "cuda"))
+
+    def step_time(as_keys, **options):
+        queue, held, batches = ks.PriorityQueue(10**6 + batch, grow=False, **options), as_keys(first), as_keys(pushed)
+
+        def refill():
+            queue.clear()
+            queue.push(held, first)
+
+        refill()
+        queue.peek(batch)
+        queue.push(batches[0], pushed[0])
+        assert torch.equal(queue.pop(batch).values, next(expected_pops(first, pushed)))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for keys, values in zip(batches, pushed, strict=True):
+                queue.push(keys, values)
+                queue.pop(batch)
+        return event_time(graph.replay, before=refill) / STEPS_IN_GRAPH
+
+    pairs = step_time(lambda keys: torch.stack([keys >> 16, keys & 0xFFFF], -1), key_shape=(2,))
+    wide = step_time(lambda keys: keys.long() >> 16 << 32 | keys & 0xFFFF)
+    return Result({OURS: pairs}, notes={"with int64 keys": round(wide, 1), "ratio": round(pairs / wide, 2)})
+
+
+def long_push_into_beam(width, n):
+    keys, positions = torch.rand(n, device="cuda"), torch.arange(n, device="cuda")
+    queue = ks.PriorityQueue(width, grow=False)
+    queue.push(keys, positions)
+    assert torch.equal(queue.peek(width).values, keys.sort(stable=True).indices[:width])
+    result = Result({OURS: event_time(lambda: queue.push(keys, positions), before=queue.clear)})
+    return result.beside("torch.topk", event_time, lambda: keys.topk(width, largest=False))
+
+
 def against_a_small_queue(pattern, batch):
     large, small = (our_step_time(pattern, held, batch)[0] for held in (10**8, 10**6))
     return Result({OURS: large}, notes={"with 1e6 held": round(small, 1), "ratio": round(large / small, 2)})
@@ -208,6 +244,8 @@ def cases():
     yield Case("push + pop 2^20 rising keys, 1e7 held", bind(against_topk, "rising", 2**20))
     yield Case("eager push + pop 4,096 rising keys, 1e7 held", bind(eager_step, 4096))
     yield Case("push 16,384 into a full beam of 1e5", bind(full_beam, 10**5, 16384))
+    yield Case("push + pop 4,096 pairs, 1e6 held", bind(pair_step, 4096))
+    yield Case("push 1e7 into an empty beam of 1,000", bind(long_push_into_beam, 1000, 10**7))
     for power in 5, 6, 7:
         yield Case(f"one push of 1e{power} keys, 8-byte values", bind(long_push, 10**power))
     yield Case("push 1e7 at once, then pop them all", bind(push_and_pop_all, 10**7))

@@ -1,7 +1,7 @@
 """Steps of pushes and pops, against a pool of keys that is sorted, merged into, or searched by `torch.topk`.
 
 Peers carry 4-byte ids, and read each popped value once from an array that holds them all, which costs them nothing to
-write. They give a masked entry the worst key.
+write. They give a masked entry the worst key. Where our keys are pairs, theirs are the same bits as one integer.
 """
 
 import functools
@@ -29,6 +29,15 @@ from benchmarks.sweep.tensors import (
     worst,
 )
 
+HALVES = {torch.int16: torch.int8, torch.int32: torch.int16, torch.int64: torch.int32}
+
+
+def split_in_pairs(keys):
+    """Returns pairs of signed halves, which are in the order of the keys."""
+    pairs = keys.view(HALVES[keys.dtype]).view(-1, 2).flip(1)
+    pairs[:, 1] ^= torch.iinfo(pairs.dtype).min
+    return pairs
+
 
 def queue_job(draw, plan):
     """`plan(width)` gives the entries held at first, the room, the batch, and how many leave after each push."""
@@ -45,18 +54,22 @@ def queue_job(draw, plan):
     mask = torch.rand(end, device=device) < 0.7 if draw.flag("mask", 0.25) else None
     limit = plain(keys)[end // 2].item() if draw.flag("limit", 0.2) and sum(pops[:-1]) == 0 else None
     grow = room > held and draw.flag("grow", 0.25)
+    pairs = dtype in HALVES and limit is None and draw.flag("pairs", 0.4)
+    our_keys = split_in_pairs(keys) if pairs else keys
     steps = [(slice(start + i * batch, start + (i + 1) * batch), count) for i, count in enumerate(pops)]
     ids, padding = torch.arange(end, dtype=torch.int32, device=device), worst(plain(keys).dtype, largest)
     first_keys, first_ids = (each[gone:] for each in plain(keys)[:start].sort(descending=largest, stable=True))
     first_ids, queue = first_ids.int(), None
 
     def push(part, mask=None):
-        queue.push(keys[part], [leaf[part] for leaf in values] or None, mask=mask)
+        queue.push(our_keys[part], [leaf[part] for leaf in values] or None, mask=mask)
 
     def reset():
         nonlocal queue
         if grow or queue is None:
-            queue = ks.PriorityQueue(None if grow else max(room, start), grow=grow, largest=largest)
+            queue = ks.PriorityQueue(
+                None if grow else max(room, start), grow=grow, largest=largest, key_shape=our_keys.shape[1:]
+            )
         else:
             queue.clear()
         length = math.ceil(start / 11) if history == "many pushes" else max(1, start)
@@ -132,7 +145,8 @@ def queue_job(draw, plan):
             if count:
                 best, pool, popped = pool[:count], pool[count:], next(results)
                 best = best if limit is None else best[within(wide_keys[best])]
-                assert_equal(as_tensor(popped[0])[: len(best)], wide_keys[best], "keys")
+                expected = our_keys[best] if ours and pairs else wide_keys[best]
+                assert_equal(as_tensor(popped[0])[: len(best)], expected, "keys")
                 if ours:
                     assert_equal(popped.valid, ids[:count] < len(best), "valid")
                     for leaf, source in zip(popped.values or (), values, strict=True):

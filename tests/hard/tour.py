@@ -59,6 +59,15 @@ def queueing(array, rng):
             queue.peek(5)
             queue.pop(n // 2, limit=1.0)
         queue.pop(50_000)
+    for queue in ks.PriorityQueue(600_000, key_shape=(2,)), ks.PriorityQueue(5000, grow=False, key_shape=(2,)):
+        for n in 150_000, 60_000, 100:
+            queue.push(array(rng.integers(0, 99, (n, 2)), "i2"), array(rng.integers(0, 99, (n, 3)), "i2"))
+        queue.pop(600_000, limit=90)
+
+
+def packing(array, rng):
+    tree = array(rng.integers(0, 99, (3000, 3)), "u1"), array(rng.random(3000)), array(rng.random((3000, 2)), "f2")
+    ks.unpack(ks.pack(tree), tuple(leaf[0] for leaf in tree))
 
 
 def selection(array, rng):
@@ -92,7 +101,9 @@ def distributed(array, rng):
         backends.backend_of(keys, "keys").run(PARTITION, (keys, mask), 300, [1])
 
 
-FAMILIES = {family.__name__: family for family in (hashing, merging, queueing, selection, sampling, distributed)}
+FAMILIES = {
+    family.__name__: family for family in (hashing, merging, packing, queueing, selection, sampling, distributed)
+}
 
 
 def visit(families, backend, gpu, patch=setattr):

@@ -19,8 +19,9 @@ class Checked:
 
     def __init__(self, backend, keys, capacity=None, *, grow=True, largest=False):
         self.backend, self.keys, self.largest = backend, keys, largest
-        self.order = (-ranks(keys) if largest else ranks(keys)).tolist()
-        self.queue = ks.PriorityQueue(capacity, grow=grow, largest=largest)
+        order = (-ranks(keys) if largest else ranks(keys)).reshape(len(keys), -1)
+        self.order = list(map(tuple, order.tolist()))
+        self.queue = ks.PriorityQueue(capacity, grow=grow, largest=largest, key_shape=keys.shape[1:])
         self.room = np.inf if grow else capacity
         self.heap, self.pushed, self.overflowed = [], 0, False
 
@@ -37,11 +38,11 @@ class Checked:
 
     def pop(self, n, limit_at=None):
         """`limit_at` is the position of the key that serves as the limit."""
-        worst = np.inf if limit_at is None else self.order[limit_at]
+        worst = np.inf if limit_at is None else self.order[limit_at][0]
         expected = []
-        while self.heap and len(expected) < n and self.heap[0][0] <= worst:
+        while self.heap and len(expected) < n and self.heap[0][0][0] <= worst:
             expected.append(heapq.heappop(self.heap))
-        limit = None if limit_at is None else self.backend.array(self.keys[limit_at])
+        limit = None if limit_at is None else self.backend.array(self.keys[limit_at].flat[0])
         self.compare(self.queue.pop(n, limit=limit), n, expected)
 
     def peek(self, n):
@@ -49,7 +50,7 @@ class Checked:
 
     def compare(self, popped, n, expected):
         positions = np.array([position for _, position in expected], np.int32)
-        keys = np.full(n, padding_key(self.keys.dtype, self.largest), self.keys.dtype)
+        keys = np.full((n, *self.keys.shape[1:]), padding_key(self.keys.dtype, self.largest), self.keys.dtype)
         keys[: len(positions)] = self.keys[positions]
         self.backend.assert_same(popped.valid, np.arange(n) < len(positions))
         self.backend.assert_same(popped.values, np.pad(positions, (0, n - len(positions))))

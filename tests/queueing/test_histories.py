@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import keysift as ks
-from keysift.queueing.geometry import Form
 from tests.backends import NUMBERS, random_values
 from tests.queueing.model import Checked
 
@@ -14,12 +13,6 @@ PATTERNS = {
     "equal": lambda rng, n: np.zeros(n),
     "random": lambda rng, n: rng.integers(-n, n, n),
 }
-
-
-@pytest.fixture
-def set_chunk(monkeypatch):
-    """Short chunks give a small queue as many levels as a huge one has."""
-    return lambda chunk: monkeypatch.setattr(Form.__new__, "__defaults__", (chunk,))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -35,9 +28,9 @@ def test_long_history(backend, rng, pattern, grow):
 @pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
 def test_history_across_levels(backend, rng, set_chunk, pattern, grow):
     set_chunk(8)
-    n, capacity = (1200, 300) if backend.emulated else (20_000, 2100)
+    n, capacity = (2400, 260) if backend.emulated else (20_000, 2100)
     checked = Checked(backend, PATTERNS[pattern](rng, n).astype(np.int64), None if grow else capacity, grow=grow)
-    checked.run_at_random(rng, 60)
+    checked.run_at_random(rng, 20)
     assert checked.overflowed != grow
 
 
@@ -63,6 +56,13 @@ def test_large_merges(backend, rng, grow):
 def test_every_key_dtype_keeps_its_order_and_bits(backend, rng, dtype, largest):
     keys = random_values(rng, 1500, dtype, distinct=300)
     Checked(backend, keys, 700, grow=False, largest=largest).run_at_random(rng, 200)
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in NUMBERS if dtype.itemsize <= 4], ids=str)
+def test_pairs_are_ordered_by_the_first_and_then_the_second(backend, rng, set_chunk, dtype):
+    set_chunk(8)
+    keys = random_values(rng, (1500, 2), dtype, distinct=40)
+    Checked(backend, keys, 700, grow=False, largest=dtype.kind != "u" and dtype.itemsize != 4).run_at_random(rng, 100)
 
 
 @pytest.mark.parametrize("capacity", [0, 1, 2, 33])

@@ -10,7 +10,7 @@ import keysift as ks
 from keysift.core import dtypes
 from keysift.core.operation import Spec
 from keysift.cuda.plan import Plan
-from keysift.queueing import ops, store
+from keysift.queueing import arguments, ops, store
 from keysift.queueing.geometry import MAX_CAPACITY, MAX_LEVELS, Form, Geometry
 from tests.backends import bfloat16, random_values
 
@@ -303,8 +303,11 @@ def test_inconsistent_contents_are_refused(settings, contents, message):
 
 def test_kernels_compile(offline_gpu):
     state = Spec((64,), dtypes.INT32)
-    for key_dtype, leaves in (dtypes.BFLOAT16, ()), (dtypes.INT64, (((3,), dtypes.INT16),) * store.MAX_LEAVES):
+    for key_dtype, leaves in (dtypes.BFLOAT16, ()), (dtypes.INT64, (((3,), dtypes.INT16),) * arguments.MAX_LEAVES):
         form = Form(1000, True, False, key_dtype, leaves)
         Plan(offline_gpu, ops.PUSH, form, state, state, state, None, *[state] * len(leaves))
         Plan(offline_gpu, ops.POP, ops.PopOptions(form, 10, True), state, state, None)
+    form, pairs = Form(10**6, True, False, dtypes.FLOAT32, (), (2,)), Spec((10**6, 2), dtypes.FLOAT32)
+    Plan(offline_gpu, ops.PUSH, form, state, state, pairs, None)
+    Plan(offline_gpu, ops.POP, ops.PopOptions(form, 10**6, True), state, state, None)
     offline_gpu.assert_compiled_all("queueing")

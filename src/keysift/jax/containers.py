@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from keysift import hashing, queueing
 from keysift.backends import trees
 from keysift.backends.jax.backend import backend_on
-from keysift.core.typing import No, Reduce, Yes
+from keysift.core.typing import No, Reduce, Shape, Yes
 from keysift.hashing.hash_map import InsertKeywords
 from keysift.hashing.indexer import IndexerKeywords
 from keysift.jax.pytree import Immutable
@@ -124,7 +124,7 @@ class Indexer(Immutable):
 class PriorityQueue(Immutable):
     """`keysift.PriorityQueue` with `grow=False`, as a pytree. Writes return the new queue first. No call waits.
 
-    Without `value_like` it holds keys alone.
+    Without `value_like` it holds keys alone. With `key_shape=(2,)` its keys are pairs, which need no x64.
 
     >>> q = ks.jax.PriorityQueue(8, key_dtype="float32", value_like=0).push([3.0, 1.0], [30, 10])
     >>> q, popped = q.pop(1)
@@ -135,11 +135,13 @@ class PriorityQueue(Immutable):
     __slots__ = ()
     _MUTABLE = queueing.PriorityQueue
 
-    def __init__(self, capacity: int, *, key_dtype: Any, value_like: Any = None, largest: bool = False) -> None:
+    def __init__(
+        self, capacity: int, *, key_dtype: Any, value_like: Any = None, largest: bool = False, key_shape: Shape = ()
+    ) -> None:
         backend = backend_on(None)
         leaves, structure = trees.flatten(value_like)
         examples = trees.unflatten(structure, [backend.asarray(leaf, "value_like") for leaf in leaves])
-        self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest)
+        self._create(capacity, key_dtype=key_dtype, value_like=examples, largest=largest, key_shape=key_shape)
 
     def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> PriorityQueue:
         """Return the queue with these entries added; if it is full, its best `capacity` ones."""

@@ -42,7 +42,14 @@ class Form(NamedTuple):
     largest: bool
     key_dtype: DType
     leaves: Leaves
+    key_shape: tuple[int, ...] = ()
+    """It is `(2,)` for pairs, and otherwise empty."""
     max_chunk: int = MAX_CHUNK
+
+    @property
+    def fields(self) -> Leaves:
+        """The shape and dtype of a key, and then of each leaf."""
+        return (self.key_shape, self.key_dtype), *self.leaves
 
 
 class Geometry:
@@ -51,8 +58,8 @@ class Geometry:
     def __init__(self, form: Form) -> None:
         self.form = form
         self.padding_bits = encode(form.key_dtype.lowest if form.largest else form.key_dtype.highest, form.key_dtype)
-        self.sort_key_dtype = UINT64 if form.key_dtype.size == 8 else UINT32
-        self.field_bytes = [form.key_dtype.size, *(Spec(*leaf).nbytes for leaf in form.leaves)]
+        self.field_bytes = [Spec(*field).nbytes for field in form.fields]
+        self.sort_key_dtype = UINT64 if self.field_bytes[0] == 8 else UINT32
         self.field_offsets, self.record_bytes = _pack(self.field_bytes)
 
         spare = SPARE_BYTES // self.record_bytes if form.evicts else 0

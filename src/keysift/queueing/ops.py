@@ -31,7 +31,7 @@ def _popped(options: PopOptions, header: Spec, storage: Spec, limit: Spec | None
     form, n = options.form, options.n
     if limit is not None and limit.shape:
         raise ValueError(f"limit must be a number or a 0-d array, got shape {limit.shape}")
-    return [Spec((n,), BOOL), Spec((n,), form.key_dtype), *(Spec((n, *shape), dtype) for shape, dtype in form.leaves)]
+    return [Spec((n,), BOOL), *(Spec((n, *shape), dtype) for shape, dtype in form.fields)]
 
 
 def _operation(name: str, results: Any = _no_results, scalars: int = 0) -> Operation:

@@ -12,21 +12,29 @@ from keysift.backends import (
     as_dtype,
     as_flag,
     backend_on,
-    is_empty_list,
     is_literal,
-    require_numbers,
     trees,
 )
 from keysift.container import Container, locked, traceable
 from keysift.core.dtypes import BOOL, INT64, DType
 from keysift.core.operation import Spec
+from keysift.core.typing import Shape
+from keysift.queueing.arguments import (
+    as_key_shape,
+    describe_values,
+    is_empty_push,
+    key_dtype_of,
+    require_capacity,
+    require_key_dtype,
+    saved_batch,
+)
 from keysift.queueing.geometry import MAX_CAPACITY, Form, Leaves
-from keysift.queueing.store import Batch, Popped, Store, describe_values, require_capacity, spec_of
+from keysift.queueing.store import Popped, Store
 
 
 def _popped_specs(queue: Any, n: int, **_: Any) -> list[Spec]:
     values = [Spec((n, *shape), dtype) for shape, dtype in queue._values[1]]
-    return [Spec((n,), queue._key_dtype), *values, Spec((n,), BOOL)]
+    return [Spec((n, *queue._key_shape), queue._key_dtype), *values, Spec((n,), BOOL)]
 
 
 def _as_popped(queue: Any, arrays: list[Array]) -> Any:
@@ -44,6 +52,8 @@ class PriorityQueue(Container):
         device: By default that of the first push.
         grow: If false, no call waits or reallocates, and a full queue keeps its best entries, as a beam does.
         largest: Whether the largest key is the best, instead of the smallest. NaN is the largest of all.
+        key_shape: With `(2,)`, keys are `[n, 2]` pairs of a dtype of at most 4 bytes, ordered by the first and then by
+            the second.
 
     >>> queue = ks.PriorityQueue()
     >>> queue.push([3.0, 1.0, 2.0], {"node": [30, 10, 20]})
@@ -62,14 +72,16 @@ class PriorityQueue(Container):
         device: Any = None,
         grow: bool = True,
         largest: bool = False,
+        key_shape: Shape = (),
     ) -> None:
         examples = trees.flatten(value_like)[0]
         super().__init__(capacity, grow, device, key_dtype, *(getattr(leaf, "dtype", None) for leaf in examples))
         require_capacity(self._capacity, "capacity")
         self._largest = as_flag(largest, "largest")
+        self._key_shape = as_key_shape(key_shape)
         self._key_dtype = None if key_dtype is None else as_dtype(key_dtype, "key_dtype")
         if self._key_dtype:
-            require_numbers(self._key_dtype, "key_dtype")
+            require_key_dtype(self._key_dtype, self._key_shape, "key_dtype")
         self._values = None if value_like is None else describe_values(value_like, "value_like", 0, self._backend)
         self._store: Store | None = None
         self._most = 0  # A growing queue holds at most this many entries.
@@ -79,7 +91,8 @@ class PriorityQueue(Container):
     def push(self, keys: Any, values: Any = None, *, mask: Any = None) -> None:
         """Add the entries where `mask` is true. Waits for the GPU only if the queue grows and may be out of room.
 
-        `keys` and `mask` are `[n]`, in any order. `values` is an `[n, ...]` array, or a pytree of those.
+        `keys` is `[n]` or `[n, 2]`, in any order, and `mask` is `[n]`. `values` is an `[n, ...]` array, or a
+        pytree of those.
 
         >>> queue = ks.PriorityQueue(2, grow=False)
         >>> queue.push([4, 1, 0, 3], mask=[True, True, False, True])
@@ -87,13 +100,13 @@ class PriorityQueue(Container):
         ([1, 3], True)
         """
         self._refuse_capture()
-        if is_empty_list(keys) and not any(map(_may_hold_entries, (keys, *trees.flatten((values, mask))[0]))):
+        if is_empty_push(keys, values, mask):
             return
         store = self._store or self._first_store(keys, values)
         batch = store.batch(keys, values, mask)
         most = self._most + len(batch.keys)
         if self._grow and most > store.form.capacity:
-            most = int(store.size) + _count(batch)
+            most = int(store.size) + batch.unmasked()
             if most > store.form.capacity:
                 require_capacity(most, "keys")
                 store = store.enlarged(min(most + most // 2, MAX_CAPACITY))
@@ -106,6 +119,8 @@ class PriorityQueue(Container):
     @traceable(_popped_specs, _as_popped)
     def pop(self, n: int, *, limit: Any = None) -> Popped:
         """Remove the `n` best entries, but none worse than `limit`, a number or a 0-d array. Does not wait.
+
+        Of a pair, only the first number is compared with `limit`.
 
         >>> queue = ks.PriorityQueue()
         >>> queue.push([5, 1, 3])
@@ -181,6 +196,8 @@ class PriorityQueue(Container):
     def __repr__(self) -> str:
         """Waits for the GPU."""
         parts = [f"size={len(self)}", f"capacity={self._capacity}", f"key_dtype={self._key_dtype}"]
+        if self._key_shape:
+            parts.append(f"key_shape={self._key_shape}")
         if self._values and self._values[1]:
             leaves = [f"{dtype}{list(shape) or ''}" for shape, dtype in self._values[1]]
             parts.append(f"values=({', '.join(leaves)})")
@@ -192,8 +209,11 @@ class PriorityQueue(Container):
     def _has_dtypes(self) -> bool:
         return self._key_dtype is not None and self._values is not None
 
+    def _form(self, key_dtype: DType, leaves: Leaves) -> Form:
+        return Form(self._capacity, not self._grow, self._largest, key_dtype, leaves, self._key_shape)
+
     def _create(self, backend: Backend, key_dtype: DType, structure: trees.Structure, leaves: Leaves) -> Store:
-        return Store.create(backend, Form(self._capacity, not self._grow, self._largest, key_dtype, leaves), structure)
+        return Store.create(backend, self._form(key_dtype, leaves), structure)
 
     def _allocate_if_settled(self) -> None:
         if self._backend and self._key_dtype and self._values:
@@ -202,8 +222,7 @@ class PriorityQueue(Container):
     def _first_store(self, keys: Any, values: Any) -> Store:
         backend = self._backend_for(keys, "keys")
         _refuse_allocation(backend, _UNSETTLED)
-        key_dtype = self._key_dtype or spec_of(keys, "keys", backend).dtype
-        require_numbers(key_dtype, "keys")
+        key_dtype = self._key_dtype or key_dtype_of(keys, self._key_shape, "keys", backend)
         return self._create(backend, key_dtype, *(self._values or describe_values(values, "values", 1, backend)))
 
     def _stand_in(self, limit: Any = None) -> Store:
@@ -211,10 +230,9 @@ class PriorityQueue(Container):
         backend = self._backend or backend_on(self._library, "cpu")
         _refuse_allocation(backend, _UNSETTLED)
         example = 0.0 if limit is None or is_literal(limit) else limit
-        key_dtype = self._key_dtype or spec_of(example, "limit", backend).dtype
-        require_numbers(key_dtype, "limit")
+        key_dtype = self._key_dtype or key_dtype_of(example, self._key_shape, "limit", backend)
         structure, leaves = self._values or (trees.NONE, ())
-        return Store.create(backend, Form(0, False, self._largest, key_dtype, leaves), structure)
+        return Store.create(backend, Form(0, False, self._largest, key_dtype, leaves, self._key_shape), structure)
 
     def _keep(self, store: Store) -> None:
         if self._backend is None:
@@ -252,6 +270,7 @@ class PriorityQueue(Container):
             "key_dtype": self._key_dtype,
             "structure": structure,
             "leaves": leaves,
+            **({"key_shape": self._key_shape} if self._key_shape else {}),
         }
         if self._store is None:
             return settings, {}
@@ -261,16 +280,19 @@ class PriorityQueue(Container):
 
     @classmethod
     def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> PriorityQueue:
-        queue = cls(
-            settings["capacity"], key_dtype=settings["key_dtype"], grow=settings["grow"], largest=settings["largest"]
-        )
+        options = {name: settings[name] for name in ("capacity", "key_dtype", "grow", "largest")}
+        queue = cls(**options, key_shape=settings.get("key_shape", ()))
         if settings["structure"] is not None:
             queue._values = settings["structure"], settings["leaves"]
             if len(trees.leaf_names(settings["structure"], "values")) != len(settings["leaves"]):
                 raise ValueError("the values' structure and their leaves disagree")
         if backend is not None:
             queue._settle(backend)
-        batch = _saved_batch(queue, contents) if contents else None
+        batch = None
+        if contents:
+            if not (backend and queue._key_dtype and queue._values and "keys" in contents):
+                raise ValueError("a queue with entries must have keys, and say what its dtypes are")
+            batch = saved_batch(backend, queue._form(queue._key_dtype, queue._values[1]), contents)
         queue._allocate_if_settled()
         if batch and queue._store:
             queue._store.reset(as_flag(settings["overflowed"], "overflowed"))
@@ -289,27 +311,3 @@ def _refuse_allocation(backend: Backend, message: str) -> None:
     """Raises during capture, because a graph that allocated the state would reset it in each replay."""
     if backend.is_capturing():
         raise RuntimeError(message)
-
-
-def _may_hold_entries(value: Any) -> bool:
-    return not is_empty_list(value) or len(value) > 0
-
-
-def _count(batch: Batch) -> int:
-    return len(batch.keys) if batch.mask is None else int(batch.mask.sum())
-
-
-def _saved_batch(queue: PriorityQueue, contents: dict[str, Array]) -> Batch:
-    """Returns the saved contents as a batch, after checking that they agree with the settings."""
-    if not (queue._backend and queue._key_dtype and queue._values and "keys" in contents):
-        raise ValueError("a queue with entries must have keys, and say what its dtypes are")
-    n = len(contents["keys"]) if contents["keys"].ndim else 0
-    expected: dict[str, Any] = {"keys": ((n,), queue._key_dtype)}
-    expected |= {f"values.{i}": ((n, *shape), dtype) for i, (shape, dtype) in enumerate(queue._values[1])}
-    found = {name: tuple(queue._backend.spec(array)) for name, array in contents.items()}
-    if found != expected:
-        raise ValueError(f"the queue's arrays should be {expected}, but are {found}")
-    if n > queue._capacity:
-        raise ValueError(f"the queue has {n} entries, but a capacity of {queue._capacity}")
-    keys, *leaves = (contents[name] for name in expected)
-    return Batch(keys, None, leaves)

@@ -11,21 +11,16 @@ from keysift.backends import (
     Backend,
     as_count,
     as_mask,
-    backend_of,
     columns,
     is_literal,
-    require_numbers,
     scalar_bits,
     trees,
 )
-from keysift.core.dtypes import BOOL, INT32
-from keysift.core.operation import Spec
+from keysift.core.dtypes import INT32
 from keysift.core.typing import A_co
-from keysift.queueing.geometry import HEADER_WORDS, MAX_CAPACITY, OVERFLOWED, Form, Leaves, geometry_of
+from keysift.queueing.arguments import Batch, batch_length, require_capacity
+from keysift.queueing.geometry import HEADER_WORDS, OVERFLOWED, Form, geometry_of
 from keysift.queueing.ops import ADOPT, POP, PUSH, RESET, AdoptOptions, PopOptions
-
-MAX_LEAVES = 127
-"""The leaves' addresses must fit in a kernel's parameters."""
 
 
 class Popped(NamedTuple, Generic[A_co]):
@@ -39,19 +34,11 @@ class Popped(NamedTuple, Generic[A_co]):
     """
 
     keys: A_co
-    """The keys are `[n]`, padded with the worst key short of NaN."""
+    """The keys are `[n]` or `[n, 2]`, padded with the worst key short of NaN."""
     values: Any
     """The values are `[n, ...]` arrays padded with zeros, in the pushed structure, or `None` if there are none."""
     valid: A_co
     """This mask is `[n]`, and false at the padding."""
-
-
-class Batch(NamedTuple):
-    """The arguments of a push, checked and converted."""
-
-    keys: Array
-    mask: Array | None
-    leaves: list[Array]
 
 
 class Store:
@@ -84,7 +71,7 @@ class Store:
     def batch(self, keys: Any, values: Any, mask: Any) -> Batch:
         backend, form = self.backend, self.form
         keys = backend.asarray(keys, "keys", form.key_dtype)
-        n = batch_length(keys)
+        n = batch_length(keys, form.key_shape)
         mask = as_mask(backend, mask, (n,))
         if values is None:
             if form.leaves:
@@ -131,35 +118,3 @@ class Store:
     @property
     def overflowed(self) -> Array:
         return (self.state[0][OVERFLOWED : OVERFLOWED + 1] != 0).reshape(())
-
-
-def require_capacity(capacity: int, name: str) -> None:
-    if capacity > MAX_CAPACITY:
-        raise ValueError(f"{name} asks for {capacity:,} entries, but a queue holds at most {MAX_CAPACITY:,}")
-
-
-def batch_length(keys: Array) -> Any:
-    if keys.ndim != 1:
-        raise ValueError(f"keys must have one axis, got shape {tuple(keys.shape)}")
-    return keys.shape[0]
-
-
-def spec_of(value: Any, name: str, backend: Backend | None) -> Spec:
-    """Returns a value's shape and dtype. Python numbers get the dtype that `backend` gives them."""
-    if backend is None or not is_literal(value):
-        backend = backend_of(value, name)
-    return backend.spec(backend.asarray(value, name))
-
-
-def describe_values(tree: Any, name: str, batch_axes: int, backend: Backend | None) -> tuple[trees.Structure, Leaves]:
-    """Returns the structure and the leaves of one entry's values, from an example with 0 or 1 batch axes."""
-    leaves, structure = trees.flatten(tree)
-    if len(leaves) > MAX_LEAVES:
-        raise ValueError(f"{name} may hold at most {MAX_LEAVES} arrays, got {len(leaves)}; stack some of them")
-    described = []
-    for leaf, leaf_name in zip(leaves, trees.leaf_names(structure, name), strict=True):
-        shape, dtype = spec_of(leaf, leaf_name, backend)
-        if dtype is not BOOL:
-            require_numbers(dtype, leaf_name)
-        described.append((shape[batch_axes:], dtype))
-    return structure, tuple(described)

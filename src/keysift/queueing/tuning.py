@@ -17,3 +17,16 @@ WIDE_SLICE: Final = 256
 """A block ranks a slice of a tile. Narrow ones are quicker, if they leave enough blocks for the flush beside them."""
 SEARCHES: Final = 4
 """Each step of a binary search is a wait for memory, so a warp runs this many side by side."""
+
+LONG_PUSH_CHUNKS = 3
+"""A push of more chunks than this is sorted whole, by three kernels."""
+LARGE_POP_CHUNKS = 32
+"""A pop of more entries than this many chunks merges by Merge Path, and not by rank."""
+LONGEST_SORT_CHUNKS = 4096
+"""A still longer push goes in parts of this many chunks, which bounds its scratch memory."""
+SELECT_CHUNKS = 8
+"""Sorting fewer chunks than this is quicker than selecting among them first."""
+LONG_THREADS: Final = 512
+LONG_BLOCKS_PER_SM: Final = 2
+LONG_MAX_BLOCKS: Final = 512
+LONG_SCRATCH_BYTES: Final = 32 << 10

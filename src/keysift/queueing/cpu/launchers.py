@@ -11,6 +11,7 @@ from keysift.backends import Array
 from keysift.core.operation import Buffer
 from keysift.cpu import jit
 from keysift.cpu.order import Order, order_of, ordered
+from keysift.cpu.select import keep_least
 from keysift.queueing.cpu import runs as lsm
 from keysift.queueing.cpu.records import move_records
 from keysift.queueing.geometry import OVERFLOWED, SIZE, SLOTS_USED, Form, Geometry, geometry_of
@@ -21,8 +22,14 @@ _NO_MASK = np.empty(0, np.uint8)
 
 @jit.kernel
 def _make_sort_keys(keys: Array, order: Order, sort_keys: Array) -> None:
-    for i in range(len(keys)):
-        sort_keys[i] = ordered(keys[i], order)
+    """With twice as many numbers as sort keys, they are pairs, and the first gives the upper half."""
+    if len(keys) == len(sort_keys):
+        for i in range(len(keys)):
+            sort_keys[i] = ordered(keys[i], order)
+    else:
+        for i in range(len(sort_keys)):
+            first, second = np.uint64(ordered(keys[2 * i], order)), np.uint64(ordered(keys[2 * i + 1], order))
+            sort_keys[i] = first << np.uint64(8 * keys.itemsize) | second
 
 
 @jit.kernel
@@ -34,17 +41,29 @@ def _push(
     sort_keys: Array,
     mask: Array,
     capacity: int,
+    chunk: int,
     scratch: tuple[Array, Array, Array, Array],
 ) -> None:
     header = runs[0]
     rows, chunk_sort_keys, chunk_slots, counts = scratch
-    for first in range(0, len(sort_keys), len(rows)):
-        count = np.int64(0)
-        for row in range(first, min(first + len(rows), len(sort_keys))):
-            rows[count], chunk_sort_keys[count] = row, sort_keys[row]
-            count += len(mask) == 0 or mask[row] != 0
-
+    row = np.uint64(0)
+    while row < len(sort_keys):
+        # The entries go in parts that either fit in the queue, or in the last level until the worst are dropped.
         size = np.int64(header[SIZE])
+        most = np.uint64(min(len(rows), max(capacity - size, chunk)))
+        has_room, worst = size < capacity, lsm.worst_sort_key(runs)
+        listed = unmasked = np.uint64(0)
+        while row < len(sort_keys) and listed < most:
+            rows[listed], chunk_sort_keys[listed] = row, sort_keys[row]
+            is_unmasked = len(mask) == 0 or mask[row] != 0
+            unmasked += np.uint64(is_unmasked)
+            listed += np.uint64(is_unmasked & (has_room | (sort_keys[row] < worst)))
+            row += np.uint64(1)
+        header[OVERFLOWED] |= size + np.int64(unmasked) > capacity
+        count: Any = min(np.int64(listed), capacity)
+        if count < listed:
+            keep_least(chunk_sort_keys, rows, listed, np.uint64(count), chunk_sort_keys[len(rows) :])
+
         unused = header[SLOTS_USED] - size
         for i in range(count):
             chunk_slots[i] = free[unused - 1 - i] if i < unused else size + i
@@ -56,7 +75,6 @@ def _push(
         header[SLOTS_USED] = max(header[SLOTS_USED], size)
         while size > capacity:
             free[header[SLOTS_USED] - size] = lsm.drop_worst(runs)
-            header[OVERFLOWED] = 1
             size -= 1
         header[SIZE] = size
 
@@ -103,9 +121,16 @@ def _open(geometry: Geometry, header: Buffer, storage: Buffer, arrays: tuple[Buf
 
 
 def _sort_keys(geometry: Geometry, bits: Array) -> Array:
-    sort_keys = np.empty(len(bits), f"u{geometry.sort_key_dtype.size}")
+    sort_keys = np.empty(len(bits) >> len(geometry.form.key_shape), f"u{geometry.sort_key_dtype.size}")
     _make_sort_keys(bits, order_of(geometry.form.key_dtype, geometry.form.largest), sort_keys)
     return sort_keys
+
+
+def _last_sort_key(geometry: Geometry, bits: Array) -> Array:
+    """Returns the highest sort key of the keys that are, or begin with, this number."""
+    if not geometry.form.key_shape:
+        return _sort_keys(geometry, bits)
+    return _sort_keys(geometry, bits.repeat(2)) | (2 ** (8 * bits.itemsize) - 1)
 
 
 def push(form: Form, header: Buffer, storage: Buffer, keys: Buffer, mask: Buffer | None, *leaves: Buffer) -> None:
@@ -113,23 +138,25 @@ def push(form: Form, header: Buffer, storage: Buffer, keys: Buffer, mask: Buffer
         geometry = geometry_of(form)
         state = _open(geometry, header, storage, (keys, *leaves))
         flags = _NO_MASK if mask is None else mask.bits
-        sort_keys, chunk = _sort_keys(geometry, keys.bits), min(geometry.chunk, keys.size)
+        # A narrow beam takes short parts, so that its worst key soon turns most entries away.
+        sort_keys, chunk = _sort_keys(geometry, keys.bits), min(geometry.chunk, 4 * form.capacity + 256)
+        most = min(len(sort_keys), max(chunk, form.capacity))
         scratch = (
-            np.empty(chunk, "i8"),
-            np.empty(2 * chunk, sort_keys.dtype),
-            np.empty(2 * chunk, "u4"),
+            np.empty(most, "i8"),
+            np.empty(2 * most, sort_keys.dtype),
+            np.empty(2 * most, "u4"),
             np.empty(256, "u4"),
         )
-        _push(*state, sort_keys, flags, geometry.form.capacity, scratch)
+        _push(*state, sort_keys, flags, form.capacity, chunk, scratch)
 
 
 def pop(options: PopOptions, header: Buffer, storage: Buffer, limit: Buffer | None, valid: Buffer, *rest: Any) -> None:
     geometry, n = geometry_of(options.form), options.n
     *arrays, limit_bits = rest
     if limit is not None:
-        bound = _sort_keys(geometry, limit.bits)
+        bound = _last_sort_key(geometry, limit.bits)
     elif options.has_limit:
-        bound = _sort_keys(geometry, np.array([limit_bits]).astype(f"u{geometry.form.key_dtype.size}"))
+        bound = _last_sort_key(geometry, np.array([limit_bits]).astype(f"u{geometry.form.key_dtype.size}"))
     else:
         bound = np.array([geometry.sort_key_dtype.highest], f"u{geometry.sort_key_dtype.size}")
     most, levels = min(n, geometry.form.capacity), len(geometry.rooms)
@@ -139,7 +166,7 @@ def pop(options: PopOptions, header: Buffer, storage: Buffer, limit: Buffer | No
     flags[:count] = 1
     if count < n:
         flags[count:] = 0
-        arrays[0].bits[count:] = geometry.padding_bits
+        arrays[0].bits.reshape(n, -1)[count:] = geometry.padding_bits
         for leaf, size in zip(arrays[1:], geometry.field_bytes[1:], strict=True):
             leaf.view(np.uint8)[count * size :] = 0
 

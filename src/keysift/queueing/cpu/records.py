@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from keysift.backends import Array
 from keysift.cpu import jit
-from keysift.cpu.intrinsics import copy_bytes
+from keysift.cpu.entries import copy_entry
 
 _BLOCK = 256  # This many records stay in the cache from one field to the next.
 
@@ -16,14 +18,6 @@ def move_records(records: int, fields: Array, slots: Array, rows: Array, count: 
         for field in range(len(fields)):
             array, size, offset, stride = fields[field, 0], fields[field, 1], fields[field, 2], fields[field, 3]
             for i in range(first, min(first + _BLOCK, count)):
-                inside, outside = records + slots[i] * stride + offset, array + rows[i] * size
+                inside, outside = records + slots[np.uint64(i)] * stride + offset, array + rows[np.uint64(i)] * size
                 target, source = (inside, outside) if inward else (outside, inside)
-                # A constant length makes a plain load and store.
-                if size == 4:
-                    copy_bytes(target, source, 4)
-                elif size == 8:
-                    copy_bytes(target, source, 8)
-                elif size == 16:
-                    copy_bytes(target, source, 16)
-                else:
-                    copy_bytes(target, source, size)
+                copy_entry(target, source, size)

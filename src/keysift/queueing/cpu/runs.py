@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from keysift.backends import Array
@@ -94,22 +96,35 @@ def _absorb(runs: Runs, level: int, new_sort_keys: Array, new_slots: Array) -> N
 
 @jit.helper
 def add(runs: Runs, new_sort_keys: Array, new_slots: Array) -> None:
-    """Adds a sorted chunk to the last level, after emptying the levels that are out of room into those before."""
-    if len(new_sort_keys) == 0:
-        return
+    """Adds sorted pairs to the last level that can hold them. They are the newest, so it empties later levels."""
     header, starts, sort_keys, slots = runs
-    last = target = len(starts) - 2
-    arriving = len(new_sort_keys)
-    while target and _length(runs, target) + arriving > _room(runs, target):
-        arriving = _length(runs, target)
-        target -= 1
-    for level in range(target, last + 1):
-        newer = new_sort_keys, new_slots
-        if level < last:
-            begin, end = _span(runs, level + 1)
+    level = len(starts) - 2 if len(new_sort_keys) else -1
+    while level >= 0:
+        target, newer = level, (new_sort_keys, new_slots)
+        if _length(runs, level) + len(new_sort_keys) <= _room(runs, level):
+            level = -1
+        elif _length(runs, level) == 0:
+            level -= 1
+            continue
+        else:
+            target -= 1
+            while target and _length(runs, target) + _length(runs, target + 1) > _room(runs, target):
+                target -= 1
+            begin, end = _span(runs, target + 1)
             newer = sort_keys[begin:end], slots[begin:end]
-            header[_BEGIN + 3 * (level + 1)] = header[_END + 3 * (level + 1)]
-        _absorb(runs, level, *newer)
+            header[_BEGIN + 3 * (target + 1)] = header[_END + 3 * (target + 1)]
+        _absorb(runs, target, *newer)
+
+
+@jit.helper
+def worst_sort_key(runs: Runs) -> Any:
+    """Returns the highest sort key, or 0 if there is none."""
+    worst = np.uint64(0)
+    for level in range(len(runs[1]) - 1):
+        begin, end = _span(runs, level)
+        if begin < end:
+            worst = max(worst, np.uint64(runs[2][end - 1]))
+    return worst
 
 
 @jit.helper
@@ -134,15 +149,24 @@ def take_best(runs: Runs, limit: int, taken: Array, heads: Array, ends: Array, r
         heads[level], ends[level] = _span(runs, level)
     count = 0
     while count < len(taken):
-        best, best_level = limit, -1
+        best, second, best_level = limit, limit, -1
         for level in range(len(heads) - 1, -1, -1):
-            if heads[level] < ends[level] and sort_keys[heads[level]] <= best:
-                best, best_level = sort_keys[heads[level]], level
+            if heads[level] < ends[level]:
+                head = sort_keys[np.uint64(heads[level])]
+                second = min(second, max(best, head))
+                if head <= best:
+                    best, best_level = head, level
         if best_level < 0:
             break
-        taken[count] = slots[heads[best_level]]
-        heads[best_level] += 1
-        count += 1
+        # The best run goes on while it is ahead of the others.
+        first, length = heads[best_level], 1
+        most = min(ends[best_level] - first, len(taken) - count)
+        taken[np.uint64(count)] = slots[np.uint64(first)]
+        while length < most and sort_keys[np.uint64(first + length)] < second:
+            taken[np.uint64(count + length)] = slots[np.uint64(first + length)]
+            length += 1
+        heads[best_level] += length
+        count += length
     if remove:
         for level in range(len(heads)):
             header[_BEGIN + 3 * level] = header[_END + 3 * level] - (ends[level] - heads[level])

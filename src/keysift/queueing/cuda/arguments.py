@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, NamedTuple
 
+from keysift.cuda.grid_sort import GridSort
 from keysift.cuda.headers import struct
 from keysift.cuda.plan import Pointer, Word
 
@@ -49,7 +50,31 @@ class PopArguments(NamedTuple):
     n: int
     remove: int
     padding: Annotated[int, "u64"]
-    limit_array: Annotated[Pointer, "const Bits<T>*"]
+    limit_array: Annotated[Pointer, "const Bits<NumberOf<T>>*"]
     has_limit: int
     limit: Annotated[Word, "u64"]
     fields: Annotated[Fields, "Fields<FIELDS>"]
+
+
+@struct
+class LongPushArguments(NamedTuple):
+    queue: Annotated[Queue, "Queue<SortKey>"]
+    mask: Annotated[Pointer, "const u8*"]
+    n: int
+    most_listed: int
+    """A radix select shortens a longer list than this before it is sorted."""
+    sort: Annotated[GridSort, "GridSort<SortKey>"]
+    scratch: Annotated[Pointer, "LongPushScratch*"]
+    spare_keys: Annotated[Pointer, "SortKey*"]
+    spare_slots: Annotated[Pointer, "u32*"]
+    spare_length: int
+    fields: Annotated[Fields, "Fields<FIELDS>"]
+
+
+@struct
+class DrainArguments(NamedTuple):
+    request: Annotated[PopArguments, "PopArguments<T, FIELDS>"]
+    barrier: Annotated[Pointer, "u32*"]
+    """Peeks may run side by side, so this is not the header's."""
+    spare_keys: Annotated[Pointer, "SortKeyOf<T>*"]
+    spare_slots: Annotated[Pointer, "u32*"]

@@ -3,8 +3,8 @@
 // Both steps do more comparisons than a merge sort would, but far fewer in a row, and spread over the whole GPU.
 #pragma once
 #include "cuda/include/collective.cuh"
-#include "queueing/cuda/flush.cuh"
 #include "queueing/cuda/records.cuh"
+#include "queueing/cuda/search.cuh"
 
 namespace ks::queueing {
 
@@ -28,7 +28,7 @@ template <class SortKey> struct SortShared {
 
 // Loads the unmasked entries of a tile, followed by the highest sort key, and returns their number.
 template <class T, class SortKey>
-__device__ __forceinline__ u32 load_tile(const Bits<T>* keys, const u8* mask, int begin, int end, bool largest,
+__device__ __forceinline__ u32 load_tile(const u8* keys, const u8* mask, int begin, int end, bool largest,
                                          SortShared<SortKey>& shared) {
   constexpr int LOADS = ceil_div(SORT_TILE, PUSH_THREADS);
   const int first = begin + threadIdx.x * LOADS;
@@ -37,7 +37,7 @@ __device__ __forceinline__ u32 load_tile(const Bits<T>* keys, const u8* mask, in
   u32 count = 0;
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
-    loaded[i] = first + i < end ? keys[first + i] : 0;
+    loaded[i] = first + i < end ? load_key<T>(keys, first + i) : 0;
     kept[i] = first + i < end && (!mask || mask[first + i]);
     count += kept[i];
   }
@@ -73,7 +73,7 @@ __device__ __forceinline__ void count_group(const SortKey* sort_keys, f32& count
 // Writes one slice of a tile's entries to their places in the sorted tile. An entry's place is how many go before it,
 // and so is its alone. `keys` and `mask` begin with the chunk.
 template <class T, class SortKey>
-__device__ __forceinline__ void sort_slice(const Bits<T>* keys, const u8* mask, int chunk_length, bool largest,
+__device__ __forceinline__ void sort_slice(const u8* keys, const u8* mask, int chunk_length, bool largest,
                                            int first, int width, Tiles<SortKey>& tiles, SortShared<SortKey>& shared) {
   const int tile = first / SORT_TILE, begin = tile * SORT_TILE;
   const u32 length = load_tile<T>(keys, mask, begin, min(chunk_length, begin + SORT_TILE), largest, shared);
@@ -121,7 +121,6 @@ __device__ __forceinline__ void ingest(const Queue<SortKey>& queue, Contents& co
                                       const Tiles<SortKey>& tiles, int chunk_length, const Fields<FIELDS>& fields,
                                       i64 first_row) {
   const int level = queue.levels - 1, part = threadIdx.x / INGEST_SLICE, in_slice = threadIdx.x % INGEST_SLICE;
-  const u32 size = contents.size, free_slots = contents.free_slots();
   const u32 lengths = lane_index() * SORT_TILE < chunk_length ? tiles.lengths[lane_index()] : 0;
   const auto length_of = [&](int tile) { return __shfl_sync(ALL_LANES, lengths, tile); };
 
@@ -140,7 +139,7 @@ __device__ __forceinline__ void ingest(const Queue<SortKey>& queue, Contents& co
       });
     } else if (lanes > 0) {
       const u32 number = warp_reduce(lane_index() < tile ? lengths : 0, Plus()) + index;
-      slot = number < free_slots ? queue.free[free_slots - 1 - number] : size + number;
+      slot = queue.free_slot(contents, number);
 #pragma unroll 1
       for (int i = 0; i < FIELDS; ++i) {
         const Field field = fields[i];
@@ -163,8 +162,7 @@ __device__ __forceinline__ void ingest(const Queue<SortKey>& queue, Contents& co
   __syncthreads();
   if (threadIdx.x == 0) {
     contents.runs[level] = {0, 0, total};
-    contents.size += total;
-    contents.slots_used = max(contents.slots_used, contents.size);
+    contents.add(total);
   }
   __syncthreads();
 }

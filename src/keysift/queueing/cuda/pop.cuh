@@ -7,6 +7,12 @@ namespace ks::queueing {
 
 template <class T, int FIELDS> struct PopArguments {
   KS_FIELDS(queueing, PopArguments)
+
+  // Returns the highest sort key that the limit lets out.
+  __device__ __forceinline__ SortKeyOf<T> last_sort_key() const {
+    if (!limit_array && !has_limit) return ~SortKeyOf<T>(0);
+    return last_sort_key_of<T>(limit_array ? *limit_array : limit, queue.largest);
+  }
 };
 
 // Fills a row of the results from a record, or with zeros if there is none. The whole warp calls.
@@ -22,6 +28,15 @@ __device__ __forceinline__ void write_row(const PopArguments<T, FIELDS>& request
   for (int i = 1; i < FIELDS; ++i) {
     const Field field = fields[i];
     move_field(field, writes ? field.array + row * field.bytes : nullptr, record ? record + field.offset : nullptr);
+  }
+}
+
+// Pads the results from row `count` on. The whole grid calls.
+template <class T, int FIELDS>
+__device__ __forceinline__ void pad_rows(const PopArguments<T, FIELDS>& request, u32 count) {
+  for (i64 first = count + thread_in_grid() - lane_index(); first < request.n; first += threads_in_grid()) {
+    const i64 row = first + lane_index();
+    write_row(request, row < request.n, row, Bits<T>(request.padding), nullptr);
   }
 }
 
@@ -47,9 +62,7 @@ __global__ void __launch_bounds__(POP_THREADS, 1024 / POP_THREADS)
     block -= blocks;
   }
 
-  const Bits<T> limit_key = request.limit_array ? *request.limit_array : request.limit;
-  const bool limited = request.limit_array || request.has_limit;
-  const SortKey limit = limited ? sort_key_of<T>(limit_key, queue.largest) : ~SortKey(0);
+  const SortKey limit = request.last_sort_key();
   heads.set(queue, queue.header->contents, n, true);
   copy_contents(contents, queue.header->contents);
   __syncthreads();
@@ -69,10 +82,7 @@ __global__ void __launch_bounds__(POP_THREADS, 1024 / POP_THREADS)
     queue.header->contents.runs[threadIdx.x].begin = contents.runs[threadIdx.x].begin + taken;
     atomicAdd(&queue.header->contents.size, -taken);
   }
-  for (i64 first = heads.total() + thread_in_grid() - lane_index(); first < request.n; first += threads_in_grid()) {
-    const i64 padded = first + lane_index();
-    write_row(request, padded < request.n, padded, Bits<T>(request.padding), nullptr);
-  }
+  pad_rows(request, heads.total());
 }
 
 }  // namespace ks::queueing

@@ -1,8 +1,7 @@
 // The state of the queue's LSM tree, as geometry.py lays it out.
 #pragma once
-#include "cuda/include/base.cuh"
-#include "cuda/include/order.cuh"
 #include "queueing/cuda/arguments.py.cuh"
+#include "queueing/cuda/keys.cuh"
 #include "queueing/geometry.py.cuh"
 #include "queueing/tuning.py.cuh"
 
@@ -11,6 +10,8 @@ namespace ks::queueing {
 struct Run {
   u32 half, begin, end;
   __device__ u32 length() const { return end - begin; }
+  // Returns the run, in the level's other half, that a merge with so many more entries makes.
+  __device__ Run with(u32 entries) const { return {half ^ 1, 0, length() + entries}; }
 };
 
 struct Contents {
@@ -20,6 +21,7 @@ struct Contents {
   Run runs[MAX_LEVELS];
   u32 unused[4];
   __device__ u32 free_slots() const { return slots_used - size; }
+  __device__ void add(u32 entries) { slots_used = max(slots_used, size += entries); }
 };
 
 struct Header {
@@ -30,11 +32,14 @@ struct Header {
 static_assert(SIZE == 0 && SLOTS_USED == 2 && OVERFLOWED == 3 && RUNS == 4, "Contents has its fields at these words");
 static_assert(sizeof(Run) == 12 && sizeof(Header) <= 4 * HEADER_WORDS);
 
-template <class T> using SortKeyOf = Conditional<sizeof(T) == 8, u64, u32>;
+// A sorted run of (sort key, slot) pairs, on a level or in scratch memory.
+template <class SortKey> struct Span {
+  SortKey* sort_keys;
+  u32* slots;
+  u32 length;
 
-template <class T> __device__ __forceinline__ SortKeyOf<T> sort_key_of(Bits<T> key, bool largest) {
-  return Bits<T>(ordered<T>(key) ^ (largest ? ~Bits<T>(0) : 0));
-}
+  __device__ Span from(i64 first) const { return {sort_keys + first, slots + first, u32(length - first)}; }
+};
 
 template <class SortKey> struct Queue {
   KS_FIELDS(queueing, Queue)
@@ -42,6 +47,16 @@ template <class SortKey> struct Queue {
   __device__ u32 room(int level) const { return (starts[level + 1] - starts[level]) / 2; }
   __device__ i64 position(int level, Run run) const { return starts[level] + i64(run.half) * room(level) + run.begin; }
   __device__ u8* record(u32 slot) const { return records + slot * record_bytes; }
+
+  __device__ Span<SortKey> span(int level, Run run) const {
+    return {sort_keys + position(level, run), slots + position(level, run), run.length()};
+  }
+  __device__ Span<SortKey> span(int level, const Contents& contents) const { return span(level, contents.runs[level]); }
+
+  // Returns the slot for the new entry of this number: one from the free stack, or else one that was never used.
+  __device__ u32 free_slot(const Contents& contents, u32 number) const {
+    return number < contents.free_slots() ? free[contents.free_slots() - 1 - number] : contents.size + number;
+  }
 };
 
 // One warp copies the contents between the header and shared memory.
