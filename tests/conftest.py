@@ -23,11 +23,12 @@ BACKENDS = {
     "cuda": TorchBackend,
     "jax_cpu": JaxBackend,
     "jax_gpu": JaxBackend,
+    "jax_emulated": JaxBackend,
 }
 FIXTURES = {
-    "backend": list(BACKENDS),
+    "backend": [name for name in BACKENDS if name != "jax_emulated"],
     "torch_backend": ["torch", "cuda"],
-    "jax_backend": ["jax_cpu", "jax_gpu"],
+    "jax_backend": ["jax_cpu", "jax_gpu", "jax_emulated"],
     "gpu_backend": ["emulated", "cuda", "jax_gpu"],
 }
 
@@ -72,12 +73,15 @@ def open_backend(request, monkeypatch):
         for setting in (backend.jax.enable_x64(True), backend.jax.default_device(backend.device)):
             setting.__enter__()
             request.addfinalizer(lambda setting=setting: setting.__exit__(None, None, None))
-    if backend.emulated:
-        from tests.emulator import EmulatedBackend, EmulatedGpu
+    if "emulated" in backend.name:
+        from tests.emulator import EmulatedBackend, EmulatedGpu, emulate_under_xla
 
         if not hasattr(request.config, "emulated_gpu"):
             request.config.emulated_gpu = EmulatedGpu(75 if request.config.getoption("portable") else 90)
-        monkeypatch.setattr(on_numpy, "BACKEND", EmulatedBackend(request.config.emulated_gpu))
+        if backend.emulated:
+            monkeypatch.setattr(on_numpy, "BACKEND", EmulatedBackend(request.config.emulated_gpu))
+        else:
+            emulate_under_xla(monkeypatch, request.config.emulated_gpu)
     return backend
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from keysift.backends.base import EMPTY_ADDRESS
 from keysift.backends.numpy import NumpyBackend, address_of
 from keysift.core import cache
+from keysift.core.dtypes import UINT8
 from keysift.cuda import headers
 from keysift.cuda.gpu import Gpu, Kernel
 from keysift.cuda.plan import Fill, Launch, Plan, evaluate
@@ -59,15 +60,17 @@ class EmulatedKernel(Kernel):
 
     def run(self, launch, sources):
         (x, y), block, shared, cluster = launch.grid, launch.block, launch.shared, launch.cluster
-        assert 0 < block <= 1024 and 0 < x < 2**31 and 0 < y < 2**16 and shared <= self.gpu.max_shared
+        assert 0 < block <= 1024 and 0 < x < 2**31 and 0 < y < 2**16 and launch.planes < 2**16
+        assert shared <= self.gpu.max_shared
         assert x % cluster == 0 and cluster <= (16 if self.gpu.arch >= 90 else 1)
-        assert not launch.cooperative or x * y <= self.resident_blocks(block, shared, cluster)
+        assert not launch.cooperative or x * y * launch.planes <= self.resident_blocks(block, shared, cluster)
         arguments = [evaluate(word, sources) for word in launch.arguments]
         assert all(isinstance(a, int | np.integer) and -(2**63) <= a < 2**63 for a in arguments), arguments
         words = (ctypes.c_int64 * len(arguments))(*arguments)
-        shape = map(int, (x, y, block, cluster, launch.cooperative))
-        if error := scheduler().launch(self.function, self.library.anchor, words, *shape):
-            raise RuntimeError(f"{self.name}: {error.decode()}")
+        for plane in range(launch.planes):
+            shape = map(int, (x, y, block, cluster, launch.cooperative, plane))
+            if error := scheduler().launch(self.function, self.library.anchor, words, *shape):
+                raise RuntimeError(f"{self.name}: {error.decode()}")
 
     def resident_blocks(self, block, shared=0, cluster=1):
         return max(cluster, self.gpu.multiprocessors // cluster * cluster)
@@ -114,13 +117,26 @@ class EmulatedBackend(NumpyBackend):
         plan = Plan(self.gpu, operation, options, *specs)
         assert len(scalars) == operation.scalars
         outputs = [spec and self.empty(*spec) for spec in plan.outputs]
-        workspace = self.empty((plan.workspace,), self.dtype(np.uint8()))
+        workspace = self.empty((plan.workspace,), UINT8)
         arrays = [workspace, *inputs, *outputs]
         addresses = [0 if array is None else address_of(array) if array.size else EMPTY_ADDRESS for array in arrays]
         replay(plan, 0, *addresses, *scalars)
         for position, array in enumerate(arrays):
             assert guards_intact(array), f"{operation} wrote outside array {position} (0 is the workspace)"
         return outputs
+
+
+def emulate_under_xla(monkeypatch, gpu):
+    """Makes XLA's calls on the CPU run the CUDA plans."""
+    from keysift.backends.jax import xla
+
+    def run(call, frame):
+        plan = Plan(gpu, call.operation, call.options, *call.inputs)
+        workspace = EmulatedBackend(gpu).empty((plan.workspace,), UINT8)
+        replay(plan, 0, address_of(workspace), *call.addresses(frame), *call.scalars)
+        assert guards_intact(workspace)
+
+    monkeypatch.setattr(xla.Call, "run_on_cpu", run)
 
 
 def guards_intact(array):

@@ -37,7 +37,7 @@ struct Grid {
   char* (*anchor)();  // A thread-local variable of the kernel's library.
   const Word* arguments;
   Dim size;
-  unsigned block_size, cluster_size;
+  unsigned block_size, cluster_size, plane;
   std::chrono::steady_clock::time_point deadline;
   std::atomic<const char*> error{nullptr};
 };
@@ -154,7 +154,7 @@ void run_block(Grid& grid, Cluster& cluster, unsigned index, char* stacks) {
   poison_shared_memory(cluster.anchors[rank] = grid.anchor());
   for (unsigned thread = 0; thread < grid.block_size; ++thread) {
     Fiber& fiber = state.fibers[thread];
-    fiber.position = {{thread, 0, 0}, {index % grid.size.x, index / grid.size.x, 0}, {grid.block_size, 1, 1},
+    fiber.position = {{thread, 0, 0}, {index % grid.size.x, index / grid.size.x, grid.plane}, {grid.block_size, 1, 1},
                       grid.size, rank, grid.cluster_size};
     void** top = reinterpret_cast<void**>(stacks + (thread + 1) * STACK_BYTES);
     top[-2] = reinterpret_cast<void*>(fiber_main);
@@ -237,12 +237,13 @@ void maybe_give_way() {
   suspend();
 }
 
-// Returns an error message, or null.
+// Runs one plane of a grid. Returns an error message, or null.
 extern "C" const char* launch(void (*kernel)(const Word*), char* (*anchor)(), const Word* arguments, unsigned grid_x,
-                              unsigned grid_y, unsigned block_size, unsigned cluster_size, int cooperative) {
+                              unsigned grid_y, unsigned block_size, unsigned cluster_size, int cooperative,
+                              unsigned plane) {
   static std::mutex one_grid;
   std::lock_guard lock(one_grid);
-  Grid grid{kernel, anchor, arguments, {grid_x, grid_y, 1}, block_size, cluster_size};
+  Grid grid{kernel, anchor, arguments, {grid_x, grid_y, 1}, block_size, cluster_size, plane};
   unsigned blocks = grid_x * grid_y, together = cooperative ? blocks : cluster_size;
   for (unsigned first = 0; first < blocks && !grid.error; first += together) {
     grid.deadline = std::chrono::steady_clock::now() + PATIENCE;

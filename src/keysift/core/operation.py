@@ -92,16 +92,22 @@ class Operation:
     - `cuda(plan, options, *input_arrays, *output_arrays, *scalars)` lists the launches that do it on a GPU.
 
     `cpu` and `cuda` are given as `"module:function"` and imported at first use. `scalars` is their number.
+
+    Every operation can be batched (see batching.py). One whose rows are independent does that fastest with
+    `fold(options, *input_specs)`. It returns `None` if a batch is not just more rows. Otherwise it returns, for each
+    input, the shape that it has or broadcasts to, in front of which the batch's axis goes; or `None` if rows share it.
     """
 
     named: ClassVar[dict[str, Operation]] = {}
 
     def __init__(
-        self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str, scalars: int = 0
-    ) -> None:
+        self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str, scalars: int = 0,
+        fold: Callable[..., Sequence[tuple[int, ...] | None] | None] | None = None,
+    ) -> None:  # fmt: skip
         self.name = name
         self.results = results
         self.scalars = scalars
+        self.fold = fold
         self._cpu = cpu
         self._cuda = cuda
         if self.named.setdefault(name, self)._cpu != cpu:

@@ -17,6 +17,17 @@ from typing import Annotated, Any, Final, TypeVar
 
 PACKAGE = Path(__file__).parents[1]
 
+INLINED = ".inlined"
+"""After a file's path, this stands for the file with its kernels as functions, which `for_each_element` can call."""
+
+_KERNELS_AS_FUNCTIONS = """#include "cuda/include/batch.cuh"
+#undef __global__
+#undef __launch_bounds__
+#undef __grid_constant__
+#define __global__ __device__ __forceinline__
+#define __launch_bounds__(...)
+#define __grid_constant__
+"""
 _GENERATED = ".py.cuh"
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _Class = TypeVar("_Class", bound=type)
@@ -40,9 +51,15 @@ def sources(path: str) -> dict[str, str]:
     while pending:
         name = pending.pop()
         if name not in found:
-            found[name] = _generate(name) if name.endswith(_GENERATED) else (PACKAGE / name).read_text(encoding="utf-8")
+            found[name] = _read(name)
             pending += _INCLUDE.findall(found[name])
     return found
+
+
+def _read(path: str) -> str:
+    if path.endswith(INLINED):
+        return f'{_KERNELS_AS_FUNCTIONS}#include "{path.removesuffix(INLINED)}"\n'
+    return _generate(path) if path.endswith(_GENERATED) else (PACKAGE / path).read_text(encoding="utf-8")
 
 
 def translation_unit(path: str) -> str:

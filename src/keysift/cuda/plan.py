@@ -79,6 +79,8 @@ class Launch(NamedTuple):
     cluster: int
     cooperative: bool
     pdl: bool
+    planes: int = 1
+    """The grid's third axis, which only a batch has."""
 
 
 class Fill(NamedTuple):

@@ -51,7 +51,7 @@ class LaunchRecording:
             self._store(_COOPERATIVE, 1, *[0] * 7)
         if launch.pdl:
             self._store(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * 7)
-        shape = launch.grid[0] | launch.grid[1] << 32, 1 | launch.block << 32, 1 | 1 << 32, launch.shared
+        shape = launch.grid[0] | launch.grid[1] << 32, launch.planes | launch.block << 32, 1 | 1 << 32, launch.shared
         config = self._store(*shape, _STREAM, 8 * first, (len(self.words) - first) // 9)
         parameters = self._store(8 * self._store(*launch.arguments))
         arguments = self._store(8 * config, int(kernel.function), 8 * parameters, 0)

@@ -73,6 +73,11 @@ def _lookup_results(
     return [values if options.return_values else None, Spec(batch, BOOL) if options.return_found else None]
 
 
+def _fold_lookup(options: LookupOptions, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None) -> list[Any]:
+    is_shared = default is None or default.shape in ((), options.geometry.schema.value_shape)
+    return [None, keys.shape, mask and mask.shape, None if is_shared else default and default.shape]
+
+
 def _insert_results(options: InsertOptions, table: Spec, keys: Spec, mask: Spec | None, values: Spec | None) -> Results:
     return [Spec(batch_shape(keys.shape, options.geometry.schema.key_shape), BOOL) if options.return_won else None]
 
@@ -94,14 +99,14 @@ def _list_results(options: ListOptions, table: Spec) -> Results:
     return [Spec((options.length, *options.geometry.schema.key_shape), options.geometry.schema.key)]
 
 
-def _operation(name: str, results: Callable[..., Results], scalars: int = 0) -> Operation:
+def _operation(name: str, results: Callable[..., Results], scalars: int = 0, fold: Any = None) -> Operation:
     cpu, cuda = f"keysift.hashing.cpu.launchers:{name}", f"keysift.hashing.cuda.planners:plan_{name}"
-    return Operation(f"table_{name}", results, cpu=cpu, cuda=cuda, scalars=scalars)
+    return Operation(f"table_{name}", results, cpu=cpu, cuda=cuda, scalars=scalars, fold=fold)
 
 
 CLEAR = _operation("clear", _no_results, scalars=1)
 """The scalar is the new seed."""
-LOOKUP = _operation("lookup", _lookup_results, scalars=1)
+LOOKUP = _operation("lookup", _lookup_results, scalars=1, fold=_fold_lookup)
 """The scalar has the bits of the default, if that is no array."""
 INSERT = _operation("insert", _insert_results, scalars=1)
 """The scalar has the bits of the value, if that is no array."""

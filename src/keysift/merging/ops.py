@@ -72,11 +72,15 @@ def _find_disorder_results(descending: bool, keys: Spec) -> list[Spec]:
     return [Spec((2,), INT32)]
 
 
-def _operation(name: str, results: Any) -> Operation:
+def _fold(options: Any, *inputs: Spec) -> list[tuple[int, ...]]:
+    return [spec.shape for spec in inputs]
+
+
+def _operation(name: str, results: Any, fold: Any = None) -> Operation:
     cpu, cuda = f"keysift.merging.cpu.merge:{name}", f"keysift.merging.cuda.plans:plan_{name}"
-    return Operation(name, results, cpu=cpu, cuda=cuda)
+    return Operation(name, results, cpu=cpu, cuda=cuda, fold=fold)
 
 
-MERGE = _operation("merge", _merge_results)
-MERGE_BY_KEY = _operation("merge_by_key", _merge_by_key_results)
+MERGE = _operation("merge", _merge_results, _fold)
+MERGE_BY_KEY = _operation("merge_by_key", _merge_by_key_results, _fold)
 FIND_DISORDER = _operation("find_disorder", _find_disorder_results)

@@ -7,6 +7,7 @@ Scalars: the stride from row to row, a number for each of `PARAMETERS`, and the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -70,8 +71,16 @@ def _results(options: Options, values: Spec, *parameters: Spec | None) -> list[S
     return [Spec(batch, options.index_dtype), None if job == TOKENS else Spec(batch, FLOAT32)]
 
 
+def _fold(options: Options, values: Spec, *parameters: Spec | None) -> list[Any] | None:
+    """With one seed, a row's stream is its number in its own element. A single row's is 0, as with a seed per row."""
+    batch, seed = values.shape[:-1], parameters[PARAMETERS.index("seed")]
+    if options.job != FILTER and not (seed and (seed.shape or math.prod(batch) == 1)):
+        return None
+    return [values.shape, *[parameter and batch for parameter in parameters]]
+
+
 SAMPLE = Operation(
-    "sample", _results, scalars=8,
+    "sample", _results, scalars=8, fold=_fold,
     cpu="keysift.sampling.cpu.kernels:sample", cuda="keysift.sampling.cuda.planner:plan_sample",
 )  # fmt: skip
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keysift.backends import require_numbers
 from keysift.core.dtypes import BOOL, DType, encode
@@ -64,9 +64,13 @@ def _results(options: Options, scores: Spec, shape: tuple[int, ...]) -> list[Spe
     return [Spec(shape, scores.dtype), Spec(shape, options.index_dtype)]
 
 
+def _fold(options: Options, row_ptr: Spec | None, scores: Spec, *others: Spec | None) -> list[Any] | None:
+    return None if row_ptr or any(others) else [None, scores.shape, *others]
+
+
 _CPU, _CUDA = "keysift.selection.cpu.launch", "keysift.selection.cuda.topk"
 
-ROW_TOPK = Operation("row_topk", _row_results, cpu=f"{_CPU}:select_rows", cuda=f"{_CUDA}:plan_rows")
+ROW_TOPK = Operation("row_topk", _row_results, cpu=f"{_CPU}:select_rows", cuda=f"{_CUDA}:plan_rows", fold=_fold)
 """Maps (row_ptr, scores, row_k) to (values, indices) or (mask, None). Without `row_ptr`, rows are the last axis."""
 
 GROUP_TOPK = Operation("group_topk", _group_results, cpu=f"{_CPU}:select_groups", cuda=f"{_CUDA}:plan_groups")

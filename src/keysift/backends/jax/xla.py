@@ -53,14 +53,14 @@ class Call:
         self.name = int(cache.digest(operation, options, inputs, updated, scalars, workspace)[:15], 16)
         _calls.setdefault(self.name, self)
 
-    def _arrange(self, buffers: Sequence[int]) -> list[int]:
-        """Maps the addresses of XLA's results and operands to inputs, outputs and workspace. An absent one is 0."""
-        return [0 if position is None else buffers[position] for position in self._positions]
+    def addresses(self, frame: Any) -> list[int]:
+        """Returns the addresses of the inputs and the outputs, with 0 for those that are absent."""
+        buffers = frame.outputs.items[: frame.outputs.count] + frame.inputs.items[: frame.inputs.count]
+        data = [hooks.Buffer.from_address(buffer).data or EMPTY_ADDRESS for buffer in buffers]
+        return [0 if position is None else data[position] for position in self._positions[:-1]]
 
     def run_on_cpu(self, frame: Any) -> None:
-        buffers = frame.outputs.items[: frame.outputs.count] + frame.inputs.items[: frame.inputs.count]
-        addresses = self._arrange([hooks.Buffer.from_address(buffer).data or EMPTY_ADDRESS for buffer in buffers])
-        pairs = zip(addresses[:-1], (*self.inputs, *self.outputs), strict=True)
+        pairs = zip(self.addresses(frame), (*self.inputs, *self.outputs), strict=True)
         with _default_float_mode():
             self.operation.cpu(self.options, *[spec and Buffer(at, spec) for at, spec in pairs], *self.scalars)
 
