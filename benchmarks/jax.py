@@ -11,6 +11,8 @@ from benchmarks import jax_loops
 from benchmarks.harness import LIMIT, OURS, Case, Result, attempt, need, run, wall_time
 from benchmarks.jax_loops import load_jax, to_jax
 
+ONE_CALL = "one call with leading axes"
+
 
 def jit_times(functions, inputs, check, notes=None):
     """Calls `check(name, leaves)` on each result. The host's speed drifts, so the contestants take short turns."""
@@ -98,7 +100,7 @@ def vmap_of_topk(rows, length, k):
         [array[:, :k] for array in scores.sort(descending=True, stable=True)],
     )
     functions = {OURS: jax.vmap(ours), "lax.top_k": lambda scores: jax.lax.top_k(scores, k), LIMIT: ours}
-    return jit_times(functions, [to_jax(scores)], equal_to(expected), {LIMIT: "one call with leading axes"})
+    return jit_times(functions, [to_jax(scores)], equal_to(expected), {LIMIT: ONE_CALL})
 
 
 def vmap_of_sampling(rows, vocab):
@@ -117,7 +119,34 @@ def vmap_of_sampling(rows, vocab):
         assert name != OURS or np.array_equal(leaves[0], ours(*inputs))
 
     functions = {OURS: jax.vmap(ours), "random.categorical": theirs, LIMIT: ours}
-    return jit_times(functions, inputs, check, {LIMIT: "one call with leading axes"})
+    return jit_times(functions, inputs, check, {LIMIT: ONE_CALL})
+
+
+def vmap_of_merge(rows, n):
+    keys = torch.rand(2, rows, n, device="cuda").sort().values
+    expected = torch.cat(tuple(keys), -1).sort(stable=True)
+    functions = {OURS: load_jax().vmap(ks.merge), LIMIT: ks.merge}
+    return jit_times(functions, [to_jax(half) for half in keys], equal_to(expected), {LIMIT: ONE_CALL})
+
+
+def vmap_of_segment_topk(graphs, rows, degree, k):
+    """Each graph has its own `row_ptr`. The one call gets them joined, which costs it nothing."""
+    jax, edges = load_jax(), rows * degree
+    row_ptr = torch.randint(edges, (graphs, rows + 1), dtype=torch.int32, device="cuda").sort().values
+    row_ptr[:, 0], row_ptr[:, -1] = 0, edges
+    starts = edges * torch.arange(graphs, dtype=torch.int32, device="cuda")[:, None]
+    joined = torch.cat([(row_ptr[:, :-1] + starts).flatten(), starts[-1] + edges])
+    scores = torch.randn(graphs, edges, device="cuda")
+    expected = ks.segment_topk(joined.cpu(), scores.cpu().flatten(), k).values
+
+    def check(name, leaves):
+        assert np.array_equal(leaves[0].reshape(-1, k), expected)
+
+    functions = {
+        OURS: lambda row_ptr, scores, _: jax.vmap(functools.partial(ks.segment_topk, k=k))(row_ptr, scores),
+        LIMIT: lambda _, scores, joined: ks.segment_topk(joined, scores.ravel(), k),
+    }
+    return jit_times(functions, [*map(to_jax, (row_ptr, scores, joined))], check, {LIMIT: "one call on one graph"})
 
 
 def cases():
@@ -127,4 +156,6 @@ def cases():
     yield Case("merge_by_key 2 × 2^20, three leaves", bind(merge_by_key, 2**20))
     yield Case("vmap of topk, 4,096 × 64, k=4", bind(vmap_of_topk, 4096, 64, 4))
     yield Case("vmap of sample_logits, 256 × 128,256", bind(vmap_of_sampling, 256, 128_256))
+    yield Case("vmap of merge, 256 × 2 × 16,384", bind(vmap_of_merge, 256, 16384))
+    yield Case("vmap of segment_topk, 64 graphs of 16,384 rows, k=4", bind(vmap_of_segment_topk, 64, 16384, 32, 4))
     yield from jax_loops.cases()

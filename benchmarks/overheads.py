@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -81,19 +82,20 @@ def first_call(device, warm):
     return Result({OURS: 1e6 * max(times.values())}, "wall", {"seconds for each": times})
 
 
-def eager(device, name):
-    keys, scores = torch.arange(1000, device=device), torch.rand(1000, device=device)
+def eager(device, name, library="torch"):
+    keys, tensor = torch.arange(1000, device=device), torch.rand(1000, device=device)
+    halves, row_ptr = tensor.view(2, -1).sort().values, torch.arange(0, 1001, 10, device=device)
+    keys, scores, a, b, row_ptr = map(harness.need(library).asarray, (keys, tensor, *halves, row_ptr))
     table, indexer = ks.HashMap(), ks.Indexer()
     table.insert(keys, scores)
     indexer.insert(keys)
-    (a, b), row_ptr = scores.view(2, -1).sort().values, torch.arange(0, 1001, 10, device=device)
     call, expected = {
         "get": (lambda: table.get(keys), scores),
         "lookup": (lambda: indexer.lookup(keys), keys),
-        "merge": (lambda: ks.merge(a, b)[0], scores.sort().values),
-        "segment_topk": (lambda: ks.segment_topk(row_ptr, scores, 4)[0], scores.view(-1, 10).topk(4).values),
+        "merge": (lambda: ks.merge(a, b)[0], tensor.sort().values),
+        "segment_topk": (lambda: ks.segment_topk(row_ptr, scores, 4)[0], tensor.view(-1, 10).topk(4).values),
     }[name]
-    assert torch.equal(call(), expected)
+    assert call().tolist() == expected.tolist()
     timed = functools.partial(harness.wall_time, repeats=200, budget=0.05)
     return Result({OURS: timed(call), LIMIT: timed(lambda: scores + scores)}, "wall", {LIMIT: "x + x"})
 
@@ -201,6 +203,8 @@ def cases():
     yield Case("import keysift, after numpy", import_time, "cpu")
     for name in "get", "lookup", "unique", "merge", "topk":
         yield Case(f"NumPy {name} of 1,000, one thread", bind(small_numpy_call, name), "cpu", one_thread=True)
+    for name in ("get", "lookup", "merge", "segment_topk") if importlib.util.find_spec("cupy") else ():
+        yield Case(f"eager CuPy {name} of 1,000", bind(eager, "cuda", name, "cupy"))
     for device in "cuda", "cpu":
         for name in "get", "lookup", "merge", "segment_topk":
             yield Case(f"eager {name} of 1,000", bind(eager, device, name), device)

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -84,6 +85,26 @@ class JaxBackend(NumpyBackend):
 
     def _to_numpy(self, array):
         return np.array(array)
+
+
+class CupyBackend(NumpyBackend):
+    library = "cupy"
+
+    def __init__(self, name):
+        super().__init__(name)
+        self.cupy, self.on_gpu = pytest.importorskip("cupy"), True
+        if not self.cupy.is_available():
+            pytest.skip("no GPU")
+        self.device = self.cupy.cuda.Device()
+
+    def array(self, value, dtype=None):
+        return self.cupy.asarray(np.array(value, dtype, order="C"))
+
+    def owns(self, array):
+        return isinstance(array, self.cupy.ndarray)
+
+    def _to_numpy(self, array):
+        return array.get()
 
 
 def assert_same_bits(actual, expected):

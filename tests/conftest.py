@@ -7,7 +7,7 @@ import pytest
 from keysift.backends import numpy as on_numpy
 from keysift.cuda import nvrtc
 from keysift.cuda.gpu import Gpu, Kernel
-from tests.backends import JaxBackend, NumpyBackend, TorchBackend
+from tests.backends import CupyBackend, JaxBackend, NumpyBackend, TorchBackend
 from tests.device_code import kernels_in
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -21,6 +21,7 @@ BACKENDS = {
     "emulated": NumpyBackend,
     "torch": TorchBackend,
     "cuda": TorchBackend,
+    "cupy": CupyBackend,
     "jax_cpu": JaxBackend,
     "jax_gpu": JaxBackend,
     "jax_emulated": JaxBackend,
@@ -29,12 +30,15 @@ FIXTURES = {
     "backend": [name for name in BACKENDS if name != "jax_emulated"],
     "torch_backend": ["torch", "cuda"],
     "jax_backend": ["jax_cpu", "jax_gpu", "jax_emulated"],
+    "cupy_backend": ["cupy"],
     "gpu_backend": ["emulated", "cuda", "jax_gpu"],
 }
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backends", default="numpy,torch,cuda,jax_cpu,jax_gpu", help=f"some of {','.join(BACKENDS)}")
+    parser.addoption(
+        "--backends", default="numpy,torch,cuda,cupy,jax_cpu,jax_gpu", help=f"some of {','.join(BACKENDS)}"
+    )
     parser.addoption("--emulate", action="store_true", help="short for --backends=emulated")
     parser.addoption("--archs", default="75,90", help=f"what to compile for without a GPU, of {list(SHARED_KB)}")
     parser.addoption("--portable", action="store_true", help="treat the GPU as the oldest supported one")
@@ -98,6 +102,11 @@ def torch_backend(request, monkeypatch):
 
 @pytest.fixture
 def jax_backend(request, monkeypatch):
+    return open_backend(request, monkeypatch)
+
+
+@pytest.fixture
+def cupy_backend(request, monkeypatch):
     return open_backend(request, monkeypatch)
 
 

@@ -59,7 +59,14 @@ def _jax_devices() -> Iterator[Device]:
             yield Device(f"JAX, {device} ({device.device_kind})", functools.partial(make, device), True, integers)
 
 
-_LIBRARIES = {"numpy": _numpy_devices, "torch": _torch_devices, "jax": _jax_devices}
+def _cupy_devices() -> Iterator[Device]:
+    import cupy
+
+    if cupy.is_available():
+        yield Device(f"CuPy, cuda:{cupy.cuda.Device().id}", cupy.array, True, half="float16")
+
+
+_LIBRARIES = {"numpy": _numpy_devices, "torch": _torch_devices, "jax": _jax_devices, "cupy": _cupy_devices}
 
 
 def _version(package: str) -> str:
@@ -153,7 +160,7 @@ def main(arguments: list[str] | None = None) -> int:
     if any(device.on_gpu for device in devices):
         _show("NVRTC", _describe_nvrtc)
     elif options.library != "numpy":
-        print("GPU: none in use. It takes an NVIDIA driver, and a CUDA build of PyTorch or JAX.")
+        print("GPU: none in use. It takes an NVIDIA driver, and a CUDA build of PyTorch or JAX, or CuPy.")
 
     for device in devices:
         sound &= _check(device)

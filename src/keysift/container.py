@@ -197,7 +197,11 @@ class Container(ABC):
 
     @locked
     def to(self: C, device: Any) -> C:
-        """A copy on a device. Waits for the GPU. A NumPy container that moves to a GPU becomes a PyTorch one."""
+        """A copy on a device. Waits for the GPU.
+
+        A NumPy container that moves to a GPU becomes a PyTorch one, unless `device` is a `cupy.cuda.Device` or a
+        `jax.Device`. A CuPy container that moves to the CPU becomes a NumPy one.
+        """
         library = self._backend.library if self._backend else self._library or implied_library(device)
         return self._copy(backend_on(library, device) if library else None, device)
 

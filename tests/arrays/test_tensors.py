@@ -205,13 +205,6 @@ def test_fake_tensors_and_transforms_leave_a_container_alone(torch_backend):
     assert m.get(keys).tolist() == [7, 3]
 
 
-def test_a_transform_cannot_wrap_what_a_call_allocates():
-    scores = torch.tensor([1.0, 3.0])
-    for transform in (torch.func.functionalize, torch.func.grad):
-        with pytest.raises(TypeError, match=r"torch\.func"):
-            transform(lambda x: x * ks.topk(scores, 1).values[0])(torch.tensor(1.0))
-
-
 def test_the_compiled_operator_checks_its_tensors(torch_backend):
     best = torch.compile(lambda scores: ks.topk(scores, 1).indices, fullgraph=True, backend="eager")
     scores = torch_backend.array([1.0, 3.0])

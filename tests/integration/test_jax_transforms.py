@@ -106,6 +106,8 @@ def test_jit_gathers_sharded_arrays(mesh, kind):
         assert jax.jit(lambda ix, keys: ix.lookup(keys))(jax.device_put(ix, P()), scores).tolist()[:2] == [-1, 0]
         ids = jax.jit(lambda keys: ks.jax.Indexer(9, key_dtype="float32").clear().insert(keys)[1])(scores)
         assert ids.tolist() == list(range(8))
+        pairs = jax.vmap(lambda pair: pair[ks.topk(pair, 1).indices] + ks.segment_topk([0, 2], pair, 1).values[0])
+        assert jax.jit(pairs)(scores.reshape(4, 2)).ravel().tolist() == [18, 8, 16, 14]
 
 
 def best(scores):

@@ -1,7 +1,5 @@
 """PyTorch's tracers other than Dynamo: the right result, or an error that names the cause."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -75,37 +73,15 @@ def test_symbolic_trace_is_refused():
             torch.fx.symbolic_trace(model)
 
 
-def test_torch_func_is_refused_by_every_call(torch_backend, rng):
-    def transforms(function, inputs):
-        at = next(i for i, tensor in enumerate(inputs) if tensor.is_floating_point())
-
-        def of_floats(x):
-            return function(*inputs[:at], x, *inputs[at + 1 :])
-
-        yield lambda: torch.vmap(function)(*[tensor[None] for tensor in inputs])
-        yield lambda: torch.func.functionalize(function)(*inputs)
-        yield lambda: torch.func.grad(of_floats)(inputs[at])
-        yield lambda: torch.func.jvp(of_floats, (inputs[at],), (inputs[at],))
-
-    containers = [new_container(name, torch_backend) for name in CONTAINERS]
-    steps = [(functools.partial(step, c), batch) for c, (step, _) in zip(containers, CONTAINERS.values(), strict=True)]
-    for function, make in *FUNCTIONS.values(), *steps:
-        for call in transforms(function, [torch_backend.array(array) for array in make(rng, 50)]):
-            with pytest.raises(TypeError, match=r"torch\.func"):
-                call()
-    # The indexer's step takes no floats, so under `grad` its first calls may see only plain tensors, and succeed.
-    assert not any(len(c) for c in containers if not isinstance(c, ks.Indexer))
-
-
 def test_torch_func_under_a_tracer(torch_backend):
     def best(scores):
         return ks.topk(scores, 1).values.sum()
 
     scores, ix = torch_backend.array([[1.0, 3.0], [5.0, 2.0]]), new_container("Indexer", torch_backend)
     assert TRACERS["make_fx"](torch.func.grad(best), [scores])(-scores).tolist() == [[1, 0], [0, 1]]
-    for function in best, lambda scores: ix.lookup(scores.int()):
-        with pytest.raises(TypeError, match=r"torch\.func\.vmap"):
-            TRACERS["make_fx"](torch.vmap(function), [scores])
+    assert TRACERS["make_fx"](torch.vmap(best), [scores])(-scores).tolist() == [-1, -2]
+    with pytest.raises(TypeError, match=r"torch\.func\.vmap"):
+        TRACERS["make_fx"](torch.vmap(lambda scores: ix.lookup(scores.int())), [scores])
 
 
 def test_torchscript_is_refused(torch_backend):

@@ -1,6 +1,5 @@
 """`jax.vmap` gives the bits of a loop over the elements, in one call. `--backends=jax_emulated` runs the GPU's way."""
 
-
 import numpy as np
 import pytest
 
@@ -19,7 +18,10 @@ from tests.integration.test_jax import assert_as_numpy, functional_step, immutab
 def assert_as_loop(backend, function, elements, axes):
     """Maps `function` over the arguments whose axis is not `None`. For the others it takes the first element's."""
     elements = [
-        [np.asarray(first if axis is None else array) for array, first, axis in zip(each, elements[0], axes, strict=True)]
+        [
+            np.asarray(first if axis is None else array)
+            for array, first, axis in zip(each, elements[0], axes, strict=True)
+        ]
         for each in elements
     ]
     columns = zip(zip(*elements, strict=True), axes, strict=True)
@@ -34,8 +36,8 @@ def test_any_arguments_of_a_function_may_have_the_axis(jax_backend, rng, name):
     for n, size in [(203, 3), (30_001, 7), (999, 300)] if jax_backend.name == "jax_gpu" else [(203, 3)]:
         elements = [make(rng, n) for _ in range(size)]
         count = len(elements[0])
-        choices = [(0,) * count, (None, *[0] * (count - 1)), (-1, *[None] * (count - 1))]
-        for axes in filter(lambda axes: axes != (None,), choices if size == 3 else choices[:1]):
+        mixed = {(None, *[0] * (count - 1)), (-1, *[None] * (count - 1))} - {(None,)}
+        for axes in mixed if size == 3 else [(0,) * count]:  # test_jax.py maps all arguments of a small batch.
             assert_as_loop(jax_backend, function, elements, axes)
 
 
@@ -94,7 +96,9 @@ def test_each_container_of_a_batch_has_its_own_history(jax_backend, rng, name):
         containers, results = run(immutable(name, capacity), stacked(map(stacked, histories)))
         assert_as_numpy(jax_backend, results, stacked(expected))
         assert len(jax.tree.map(lambda leaf: leaf[-1], containers)) == len(twin)
-        cleared = jax.vmap(lambda container: scan_of(name)(container.clear(), stacked(histories[0]))[1])(containers)
+        cleared = jax.vmap(scan_of(name), (0, None))(
+            jax.vmap(type(containers).clear)(containers), stacked(histories[0])
+        )[1]
         assert_as_numpy(jax_backend, cleared, stacked(expected[:1] * size))
 
 

@@ -18,7 +18,8 @@ Point = collections.namedtuple("Point", "x y")
 
 def through_file(container, backend, folder):
     ks.save(container, folder / "saved")
-    assert str(ks.load(folder / "saved").device).lower().startswith(("cpu", "tfrt_cpu"))
+    device = ks.load(folder / "saved").device
+    assert device == backend.device if backend.library == "cupy" else "cpu" in str(device).lower()
     return ks.load(folder / "saved", device=backend.device)
 
 

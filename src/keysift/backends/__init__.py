@@ -1,6 +1,6 @@
 """What differs between array libraries. Nothing here knows a family of operations or a container."""
 
-from keysift.backends import jax, numpy, torch  # noqa: F401 (Each registers its library.)
+from keysift.backends import cupy, jax, numpy, torch  # noqa: F401 (Each registers its library.)
 from keysift.backends.base import Array, Backend
 from keysift.backends.checks import as_count, as_flag, as_integer, as_mask, as_shape, require_numbers, wants_check
 from keysift.backends.literals import is_empty_list, is_literal, is_number, scalar_bits

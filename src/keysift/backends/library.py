@@ -27,6 +27,10 @@ class Library(ABC):
     """The name of the arrays' class in the library's package."""
     pickles_arrays = False
     """Whether a container's pickle holds the library's own arrays, and not the bytes of a file."""
+    default_device = "cpu"
+    """Where a file that the library saved is loaded. One that is not `"cpu"` gives way to NumPy on the CPU."""
+    file_version = 1
+    """The first format of files that knows the library."""
 
     def __init_subclass__(cls) -> None:
         library = LIBRARIES[cls.name] = cls()

@@ -188,8 +188,8 @@ class Numpy(Library):
     def backend_of(self, value: Any, name: str) -> Backend:
         if type(value) is not np.ndarray and hasattr(type(value), "__cuda_array_interface__"):
             raise TypeError(
-                f"{name} must be a NumPy, PyTorch or JAX array, got {type(value)}; "
-                "`torch.from_dlpack` shares its memory"
+                f"{name} must be a NumPy, PyTorch, JAX or CuPy array, got {type(value)}; "
+                "`torch.from_dlpack` or `cupy.asarray` shares its memory"
             )
         return BACKEND
 

@@ -29,9 +29,11 @@ def backend_of(value: Any, name: str) -> Backend:
 
 
 def backend_on(library: str | None, device: Any) -> Backend:
-    """Returns a library's backend on a device. `None` means NumPy, which gives way to PyTorch off the CPU."""
-    if library is None or library == "numpy":
-        library = "numpy" if str(device) == "cpu" else _GPU_DEFAULT
+    """Returns a library's backend on a device. `None` means NumPy, which off the CPU gives way to another."""
+    if str(device) == "cpu":
+        library = library if library and LIBRARIES[library].default_device == "cpu" else "numpy"
+    elif library is None or library == "numpy":
+        library = implied_library(device) or _GPU_DEFAULT
     backend: Backend = LIBRARIES[library].backend_on(device)
     return backend
 

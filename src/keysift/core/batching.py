@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from keysift.core.operation import Buffer, Operation, Spec
+from keysift.core.operation import Buffer, Folded, Operation, Spec
 
 MAX_REPEATED_BYTES = 4096
 """Folding copies a shared input for each element. Elements that would need more than this are not folded."""
@@ -23,10 +23,11 @@ class BatchOptions(NamedTuple):
     mapped: tuple[bool, ...]
     """Says which inputs have the batch's axis. All elements share the others."""
 
-    def elements(self, inputs: Sequence[Any]) -> list[Spec | None]:
-        """Returns the specs of one element's inputs."""
-        pairs = zip(inputs[: len(self.mapped)], self.mapped, strict=True)
-        return [array and Spec(tuple(array.shape[mapped:]), array.dtype) for array, mapped in pairs]
+
+def elements(arrays: Sequence[Any], mapped: Sequence[bool]) -> tuple[Spec | None, ...]:
+    """Returns one element's specs, for as many of the arrays as `mapped` describes."""
+    pairs = zip(arrays[: len(mapped)], mapped, strict=True)
+    return tuple(array and Spec(tuple(array.shape[moves:]), array.dtype) for array, moves in pairs)
 
 
 class CallSpec(NamedTuple):
@@ -43,7 +44,7 @@ class CallSpec(NamedTuple):
 
 
 def _results(batch: BatchOptions, *inputs: Spec | None) -> list[Spec | None]:
-    outputs = Operation.named[batch.operation].results(batch.options, *batch.elements(inputs))
+    outputs = Operation.named[batch.operation].results(batch.options, *elements(inputs, batch.mapped))
     return [spec and Spec((batch.size, *spec.shape), spec.dtype) for spec in outputs]
 
 
@@ -58,7 +59,7 @@ def run_each(batch: BatchOptions, *arguments: Any) -> None:
     operation = Operation.named[batch.operation]
     count = len(arguments) - operation.scalars
     mapped = (*batch.mapped, *[True] * (count - len(batch.mapped)))
-    specs = batch._replace(mapped=mapped).elements(arguments)
+    specs = elements(arguments, mapped)
     buffers = [spec and Buffer(array.address, spec) for array, spec in zip(arguments, specs, strict=False)]
     moving = [(one, one.size * one.dtype.size) for one, moves in zip(buffers, mapped, strict=True) if one and moves]
     for _ in range(batch.size):
@@ -88,12 +89,13 @@ def add_axis(
 
     if isinstance(options, BatchOptions):  # A batch of batches is one longer batch.
         moves = tuple(inner or outer for inner, outer in zip(options.mapped, mapped, strict=True))
-        for at, element in enumerate(options.elements(inputs)):
+        for at, element in enumerate(elements(inputs, options.mapped)):
             if element and moves[at]:
                 expand(at, (options.size, *element.shape), (size * options.size,))
         options = options._replace(size=size * options.size, mapped=moves)
-    elif shapes := _folded_shapes(call, mapped):
-        for at, shape in enumerate(shapes):
+    elif folded := _fold(call, mapped):
+        options = folded.options
+        for at, shape in enumerate(folded.shapes):
             if shape is not None:
                 expand(at, shape)
     else:
@@ -105,14 +107,14 @@ def add_axis(
     return CallSpec(operation, options, tuple(specs), updated), arrays
 
 
-def _folded_shapes(call: CallSpec, mapped: Sequence[bool]) -> Sequence[tuple[int, ...] | None] | None:
+def _fold(call: CallSpec, mapped: Sequence[bool]) -> Folded | None:
     fold = call.operation.fold
-    if fold is None or call.updated or (shapes := fold(call.options, *call.inputs)) is None:
+    if fold is None or call.updated or (folded := fold(call.options, *call.inputs)) is None:
         return None
     repeated = 0
-    for spec, shape, is_mapped in zip(call.inputs, shapes, mapped, strict=True):
+    for spec, shape, is_mapped in zip(call.inputs, folded.shapes, mapped, strict=True):
         if is_mapped and shape is None:
             return None
         if spec and shape is not None and not (is_mapped and shape == spec.shape):
             repeated += Spec(shape, spec.dtype).nbytes
-    return shapes if repeated <= MAX_REPEATED_BYTES else None
+    return folded if repeated <= MAX_REPEATED_BYTES else None

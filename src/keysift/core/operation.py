@@ -83,6 +83,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+class Folded(NamedTuple):
+    """Says how a batch of calls becomes one call with more rows."""
+
+    options: Any
+    shapes: Sequence[tuple[int, ...] | None]
+    """Each input has or broadcasts to this shape, and then gets the batch's axis in front. Rows share one of `None`."""
+
+
 class Operation:
     """Three functions of the same `options` (anything constant and hashable) and inputs (`None` where absent).
 
@@ -94,15 +102,14 @@ class Operation:
     `cpu` and `cuda` are given as `"module:function"` and imported at first use. `scalars` is their number.
 
     Every operation can be batched (see batching.py). One whose rows are independent does that fastest with
-    `fold(options, *input_specs)`. It returns `None` if a batch is not just more rows. Otherwise it returns, for each
-    input, the shape that it has or broadcasts to, in front of which the batch's axis goes; or `None` if rows share it.
+    `fold(options, *input_specs)`. It returns `None` if a batch is not just more rows. Otherwise it says how.
     """
 
     named: ClassVar[dict[str, Operation]] = {}
 
     def __init__(
         self, name: str, results: Callable[..., Sequence[Spec | None]], *, cpu: str, cuda: str, scalars: int = 0,
-        fold: Callable[..., Sequence[tuple[int, ...] | None] | None] | None = None,
+        fold: Callable[..., Folded | None] | None = None,
     ) -> None:  # fmt: skip
         self.name = name
         self.results = results

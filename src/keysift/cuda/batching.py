@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, NamedTuple
 
-from keysift.core.batching import BatchOptions
+from keysift.core import batching
 from keysift.core.operation import Operation, ceil_div
 from keysift.cuda import headers
 from keysift.cuda.gpu import Gpu, Kernel
@@ -56,10 +56,10 @@ class _SharedKernel(Kernel):
         return max(1, blocks) if cluster == 1 else blocks - blocks % cluster
 
 
-def plan_batch(plan: Plan, batch: BatchOptions, *arguments: Any) -> None:
+def plan_batch(plan: Plan, batch: batching.BatchOptions, *arguments: Any) -> None:
     if not batch.size:
         return
-    operation, inputs = Operation.named[batch.operation], batch.elements(arguments)
+    operation, inputs = Operation.named[batch.operation], batching.elements(arguments, batch.mapped)
     one = Plan(_Share(plan.gpu, batch.size), operation, batch.options, *inputs)
     specs = zip((*inputs, *one.outputs), (*batch.mapped, *[True] * len(one.outputs)), strict=True)
     strides = {at: spec.nbytes for at, (spec, mapped) in enumerate(specs, FIRST_ARRAY) if spec and mapped}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keysift.core.dtypes import BOOL, INT32, DType
-from keysift.core.operation import Operation, Spec
+from keysift.core.operation import Folded, Operation, Spec
 from keysift.hashing.geometry import Geometry
 
 Results = list[Spec | None]
@@ -73,9 +73,9 @@ def _lookup_results(
     return [values if options.return_values else None, Spec(batch, BOOL) if options.return_found else None]
 
 
-def _fold_lookup(options: LookupOptions, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None) -> list[Any]:
+def _fold_lookup(options: LookupOptions, table: Spec, keys: Spec, mask: Spec | None, default: Spec | None) -> Folded:
     is_shared = default is None or default.shape in ((), options.geometry.schema.value_shape)
-    return [None, keys.shape, mask and mask.shape, None if is_shared else default and default.shape]
+    return Folded(options, [None, keys.shape, mask and mask.shape, None if is_shared else default and default.shape])
 
 
 def _insert_results(options: InsertOptions, table: Spec, keys: Spec, mask: Spec | None, values: Spec | None) -> Results:

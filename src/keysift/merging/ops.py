@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keysift.backends import require_numbers
 from keysift.core.dtypes import INT32, INT64, DType
-from keysift.core.operation import Operation, Spec
+from keysift.core.operation import Folded, Operation, Spec
 
 T = TypeVar("T")
 
@@ -72,8 +72,8 @@ def _find_disorder_results(descending: bool, keys: Spec) -> list[Spec]:
     return [Spec((2,), INT32)]
 
 
-def _fold(options: Any, *inputs: Spec) -> list[tuple[int, ...]]:
-    return [spec.shape for spec in inputs]
+def _fold(options: Any, *inputs: Spec) -> Folded:
+    return Folded(options, [spec.shape for spec in inputs])
 
 
 def _operation(name: str, results: Any, fold: Any = None) -> Operation:

@@ -15,7 +15,7 @@ import numpy as np
 
 from keysift.backends import Array, Backend, as_integer, backend_of, is_literal, literals
 from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, to_signed
-from keysift.core.operation import Operation, Spec
+from keysift.core.operation import Folded, Operation, Spec
 from keysift.sampling import rounding
 from keysift.sampling.layout import INDEX_BITS
 
@@ -71,12 +71,12 @@ def _results(options: Options, values: Spec, *parameters: Spec | None) -> list[S
     return [Spec(batch, options.index_dtype), None if job == TOKENS else Spec(batch, FLOAT32)]
 
 
-def _fold(options: Options, values: Spec, *parameters: Spec | None) -> list[Any] | None:
+def _fold(options: Options, values: Spec, *parameters: Spec | None) -> Folded | None:
     """With one seed, a row's stream is its number in its own element. A single row's is 0, as with a seed per row."""
     batch, seed = values.shape[:-1], parameters[PARAMETERS.index("seed")]
     if options.job != FILTER and not (seed and (seed.shape or math.prod(batch) == 1)):
         return None
-    return [values.shape, *[parameter and batch for parameter in parameters]]
+    return Folded(options, [values.shape, *[parameter and batch for parameter in parameters]])
 
 
 SAMPLE = Operation(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keysift.backends import require_numbers
 from keysift.core.dtypes import BOOL, DType, encode
-from keysift.core.operation import Operation, Spec
+from keysift.core.operation import Folded, Operation, Spec
 
 
 class Options(NamedTuple):
@@ -64,8 +64,8 @@ def _results(options: Options, scores: Spec, shape: tuple[int, ...]) -> list[Spe
     return [Spec(shape, scores.dtype), Spec(shape, options.index_dtype)]
 
 
-def _fold(options: Options, row_ptr: Spec | None, scores: Spec, *others: Spec | None) -> list[Any] | None:
-    return None if row_ptr or any(others) else [None, scores.shape, *others]
+def _fold(options: Options, row_ptr: Spec | None, scores: Spec, *others: Spec | None) -> Folded | None:
+    return None if row_ptr or any(others) else Folded(options, [None, scores.shape, *[None] * len(others)])
 
 
 _CPU, _CUDA = "keysift.selection.cpu.launch", "keysift.selection.cuda.topk"

@@ -34,11 +34,12 @@ def save(c: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
     """Read a container that `save` wrote, in the library that saved it, on the CPU or `device`. Waits for the GPU.
 
+    A CuPy container loads on the current GPU, and as a NumPy one with `device="cpu"`.
     Raises `FormatError` for a damaged, foreign or newer file. No code from the file is run.
 
     >>> m = ks.load("counts.safetensors", device="cuda")  # doctest: +SKIP
     """
-    source, device = disk.as_path(path), "cpu" if device is None else device
+    source = disk.as_path(path)
     if source.is_dir():
-        return folders.load_whole(source, device)
+        return folders.load_whole(source, "cpu" if device is None else device)
     return disk.read(source, device)

@@ -41,7 +41,7 @@ def take(container: Any) -> Snapshot:
         raise TypeError(f"c must be a keysift container, got {type(container).__name__}")
     name, library, options, contents = container._snapshot()
     header = {
-        "version": lowest_version(options),
+        "version": max(lowest_version(options), LIBRARIES[library or "numpy"].file_version),
         "container": name,
         "library": library,
         "settings": {key: settings.encode(value) for key, value in options.items()},
@@ -51,6 +51,7 @@ def take(container: Any) -> Snapshot:
 
 def backend_for(header: dict[str, Any], device: Any) -> Backend | None:
     """Returns where a snapshot is to be restored; `None` for a container that has no library yet."""
+    device = LIBRARIES[header["library"] or "numpy"].default_device if device is None else device
     if header["library"] is None and str(device) == "cpu":
         return None
     return backend_on(header["library"], device)

@@ -50,7 +50,8 @@ def compiled(operation: Operation, options: Any, scalars: tuple[Any, ...], ordin
 
 
 def _as_arrays(specs: Iterable[Spec | None]) -> list[Any]:
-    return [jax.core.ShapedArray(spec.shape, native_dtype(spec.dtype, "the result")) for spec in specs if spec]
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return [jax.core.ShapedArray(s.shape, native_dtype(s.dtype, "the result"), sharding=whole) for s in specs if s]
 
 
 def _results(*operands: Array, call: CallSpec, **_: Any) -> list[Any]:
@@ -64,7 +65,9 @@ def _call_xla(*operands: Array, call: CallSpec, scalars: tuple[Any, ...], ordina
     return list(function(*operands, call=np.int64(foreign.name))[: len(_results(call=call))])
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: CallSpec, **constants: Any) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, call: CallSpec, **constants: Any
+) -> tuple[Any, Any]:
     present = [at for at, spec in enumerate(call.inputs) if spec]
     arrays: list[Array] = [None] * len(call.inputs)
     mapped, shapes = [False] * len(arrays), [result.shape for result in _results(call=call)]
@@ -72,10 +75,14 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, call: CallS
         arrays[at], mapped[at] = operand if axis is None else jnp.moveaxis(operand, axis, 0), axis is not None
     if not any(mapped):  # Only arrays to wait for have the axis.
         return _CALL.bind(*operands, call=call, **constants), [None] * len(shapes)
-    size = arrays[mapped.index(True)].shape[0]
+    first = jax.typeof(arrays[mapped.index(True)])
+    size, mesh_axes = first.shape[0], first.sharding.spec[0]
     call, arrays = add_axis(call, size, arrays, mapped, jnp.broadcast_to)
     results = _CALL.bind(*[arrays[at] for at in present], *operands[len(present) :], call=call, **constants)
-    return [result.reshape((size, *shape)) for result, shape in zip(results, shapes, strict=True)], [0] * len(shapes)
+    results = [result.reshape((size, *shape)) for result, shape in zip(results, shapes, strict=True)]
+    if mesh_axes:  # With explicit sharding, all arrays of one `vmap` must be split alike along its axis.
+        results = jax.sharding.reshard(results, first.sharding.update(spec=jax.P(mesh_axes)))
+    return results, [0] * len(shapes)
 
 
 def _lower(context: Any, *operands: Any, **constants: Any) -> Any:

@@ -18,7 +18,7 @@ from keysift.backends.base import Array
 from keysift.backends.torch.calls import SCHEMA, pack, unpack
 from keysift.backends.torch.eager import BY_HANDLE, TorchBackend
 from keysift.backends.torch.hooks import breaks_graph, is_compiling, unrecorded
-from keysift.backends.torch.traced import refuse_vmap, require_traceable
+from keysift.backends.torch.traced import require_traceable
 from keysift.core.operation import Spec
 from keysift.errors import refuse_torchscript
 
@@ -56,10 +56,14 @@ def _commit(handle: Array, receipt: Array) -> None:
     pass
 
 
+def _refuse_vmap(*arguments: Any) -> None:
+    raise TypeError("a container's call cannot be traced under `torch.func.vmap`; give it the whole batch of keys")
+
+
 for _name, _real, _fake in (("call", _call, _call_fake), ("commit", _commit, _commit)):
     _LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"keysift::{_name}", _fake, lib=_LIBRARY)
-_LIBRARY.impl("call", refuse_vmap, "FuncTorchBatched")
+_LIBRARY.impl("call", _refuse_vmap, "FuncTorchBatched")
 
 
 @breaks_graph

@@ -12,9 +12,10 @@ import torch
 
 from keysift.backends.base import EMPTY_ADDRESS, Array
 from keysift.backends.gpu import GpuBackend
+from keysift.backends.torch import transforms
 from keysift.backends.torch.eager import TorchBackend
 from keysift.backends.torch.hooks import cuda_entry_points
-from keysift.backends.torch.memory import address_of
+from keysift.backends.torch.memory import address_of, is_transforming
 from keysift.core.dtypes import to_signed
 from keysift.core.operation import Operation, Spec
 
@@ -43,6 +44,8 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
+        if is_transforming():
+            return transforms.run(self, operation, inputs, options, scalars)
         if _current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(operation, inputs, options, scalars)
@@ -88,8 +91,8 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
             source = generator
         else:
             source = None
-        # A generator's offset cannot be read during capture.
-        if source is None or _is_capturing():
+        # A generator's offset cannot be read during capture, and `vmap` has its own rules for randomness.
+        if source is None or _is_capturing() or is_transforming():
             return self._seed_tensor(generator), 0
         with _drawing:
             offset = next(_advances(source))[1] - 4

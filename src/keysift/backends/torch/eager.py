@@ -17,8 +17,9 @@ from torch.compiler import is_dynamo_compiling
 from keysift.backends import remedies
 from keysift.backends.base import Array, Backend, row_stride, run_on_host
 from keysift.backends.numpy import cast_on_host, dtype_of, numpy_dtype, to_host
-from keysift.backends.torch import memory
-from keysift.backends.torch.hooks import DUAL_LEVEL
+from keysift.backends.torch import memory, transforms
+from keysift.backends.torch.hooks import DUAL_LEVEL, layers_of, untransformed
+from keysift.backends.torch.memory import is_transforming
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -31,11 +32,11 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 def _signed(tensor: Array) -> Array:
     twin = _SIGNED.get(tensor.dtype)
-    return tensor if twin is None else tensor.view(twin)
+    return tensor if twin is None else transforms.view(tensor, twin)
 
 
 def _like(tensor: Array, original: Array) -> Array:
-    return tensor if tensor.dtype == original.dtype else tensor.view(original.dtype)
+    return tensor if tensor.dtype == original.dtype else transforms.view(tensor, original.dtype)
 
 
 def _is_plain(tensor: Array) -> bool:
@@ -72,7 +73,7 @@ class TorchBackend(Backend):
         if type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value):
             if value.is_contiguous():
                 return value, value.shape[-1] if value.ndim else 1
-            if (stride := row_stride(value.shape, value.stride())) is not None:
+            if not is_transforming() and (stride := row_stride(value.shape, value.stride())) is not None:
                 return value, stride
         return super().as_rows(value, name)
 
@@ -114,12 +115,28 @@ class TorchBackend(Backend):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
+        if is_transforming():
+            return transforms.run(self, operation, inputs, options, scalars)
         return run_on_host(operation, options, inputs, scalars, self, memory.address_of)
 
+    def update(
+        self, operation: Operation, state: list[Array], inputs: Sequence[Array | None] = (), options: Any = (),
+        scalars: Sequence[Any] = (),
+    ) -> list[Array]:  # fmt: skip
+        if is_transforming() and any(map(transforms.is_opaque, inputs)):
+            transforms.refuse_write()
+        return self.run(operation, (*state, *inputs), options, scalars)
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        if is_transforming() and not is_dynamo_compiling():  # It may become a state, which outlives the transform.
+            with untransformed():
+                return self.empty(shape, dtype)
         return torch.empty(shape, dtype=self.native(dtype), device=self.device)
 
     def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
+        if is_transforming():
+            with untransformed():
+                return self.full(shape, value, dtype)
         if dtype.kind in "bo":
             return torch.full(shape, value, dtype=self.native(dtype), device=self.device)
         half = 1 << (8 * dtype.size - 1)
@@ -137,7 +154,7 @@ class TorchBackend(Backend):
         size = array.dtype.itemsize
         if array.numel() == 0 and size != dtype.size:  # An empty tensor's strides may be ones that `view` refuses.
             return self.empty((*array.shape[:-1], array.shape[-1] * size // dtype.size), dtype)
-        return array.view(self.native(dtype))
+        return transforms.view(array, self.native(dtype))
 
     def broadcast(self, array: Array, shape: tuple[int, ...]) -> Array:
         return array.expand(shape).contiguous()
@@ -166,6 +183,9 @@ class TorchBackend(Backend):
         return flags.nonzero().reshape(-1)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
+        if is_transforming():
+            with untransformed():
+                return self.to_numpy(self.plain(array if self.is_traced(array) else layers_of(array)[-1], "an input"))
         host = array.detach().cpu().resolve_conj().resolve_neg()
         if not host.is_floating_point() or host.dtype in (torch.float16, torch.float32, torch.float64):
             return np.asarray(host.numpy())
@@ -175,7 +195,11 @@ class TorchBackend(Backend):
     def tracks_gradient(self, array: Array) -> bool:
         if array.requires_grad and torch.is_grad_enabled():
             return True
-        return bool(getattr(forward_ad, DUAL_LEVEL, 0) >= 0 and array.is_floating_point())
+        if getattr(forward_ad, DUAL_LEVEL, 0) >= 0:
+            return bool(array.is_floating_point())
+        if not (is_transforming() and array.is_floating_point() and torch.is_grad_enabled()):
+            return False
+        return is_dynamo_compiling() or any(layer.requires_grad for layer in layers_of(array))  # `vmap` hides the flag.
 
     def detach(self, array: Array) -> Array:
         return array.detach()
@@ -185,11 +209,15 @@ class TorchBackend(Backend):
         taken = source.gather(axis, index.clamp(min=0).expand(result.shape)) if source.shape[axis] else source.sum()
         return torch.where(index >= 0, taken, result)
 
+    def is_traced(self, array: Array) -> bool:
+        return is_transforming() and transforms.is_opaque(array)
+
     def is_deterministic(self) -> bool:
         return bool(torch.are_deterministic_algorithms_enabled())
 
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
-        return int(self._seed_tensor(generator)), 0
+        seed = self._seed_tensor(generator)  # Under `vmap`, this follows its `randomness`.
+        return seed if is_transforming() else int(seed), 0
 
     def _seed_tensor(self, generator: Any) -> Array:
         if generator is not None and not isinstance(generator, torch.Generator):

@@ -93,6 +93,32 @@ def is_transformed(tensor: Any) -> bool:
         return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor))
 
 
+def transform_test() -> Callable[[], bool]:
+    """Returns a function that says whether the caller runs under a `torch.func` transform."""
+    with _needed() as torch:
+        return cast(Callable[[], bool], torch._C._are_functorch_transforms_active)
+
+
+def layers_of(tensor: Any) -> list[Any]:
+    """Returns a tensor, and each tensor that transforms have wrapped in it."""
+    with _needed() as torch:
+        layers = [tensor]
+        while torch._C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+            layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+        return layers
+
+
+def is_gradient_layer(tensor: Any) -> bool:
+    with _needed() as torch:
+        return bool(torch._C._functorch.is_gradtrackingtensor(tensor))
+
+
+def untransformed() -> Any:
+    """Returns a context in which no `torch.func` transform is active."""
+    with _needed() as torch:
+        return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def is_lazy_zeros(tensor: Any) -> bool:
     with _needed():
         return bool(tensor._is_zerotensor())

@@ -10,10 +10,8 @@ from keysift.backends.base import EMPTY_ADDRESS
 from keysift.backends.torch import hooks
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_TRANSFORMED = (
-    "keysift cannot run under `torch.func` transforms (vmap, grad, jvp, functionalize); call it outside the "
-    "transformed function. It takes whole batches, and its results work with `backward()`"
-)
+_ESCAPED = "a `torch.func` transform's wrapper, outside its transform; return it from the transformed function"
+is_transforming = hooks.transform_test()
 _REMEDIES = {
     "DTensor": "`.full_tensor()` for the whole or `.to_local()` for this rank's part",
     "MaskedTensor": "`.to_tensor(fill)`, and `.get_mask()` as `mask=` where the call has one",
@@ -27,10 +25,12 @@ _REMEDIES = {
 def as_plain(tensor: Any, name: str) -> Any:
     """Returns a dense `torch.Tensor` with the same values, layout and gradient, and with memory behind every element.
 
-    It may still be strided, or lazily negated or conjugated.
+    It may still be strided, or lazily negated or conjugated. Under a transform, it may be the transform's wrapper.
     """
     if hooks.is_transformed(tensor):
-        raise TypeError(f"{name} is a transform's wrapper, but {_TRANSFORMED}")
+        if not is_transforming():
+            raise TypeError(f"{name} is {_ESCAPED}")
+        return tensor
     for kind in type(tensor).__mro__:
         if remedy := _REMEDIES.get(kind.__name__):
             raise TypeError(f"{name} must be a plain tensor, got a {type(tensor).__name__}; pass {remedy}")
@@ -78,7 +78,7 @@ def _opaque(tensor: Any, name: str) -> TypeError:
 def address_of(tensor: Any) -> int:
     """Returns the address for a launcher, which is never 0.
 
-    Arguments were checked before, but a transform or a fake mode also wraps the tensors that a call itself makes.
+    Arguments were checked before, but a fake mode also wraps the tensors that a call itself makes.
     """
     try:
         address: int = tensor.data_ptr() if type(tensor) in PLAIN_TYPES else 0
@@ -89,5 +89,5 @@ def address_of(tensor: Any) -> int:
     if type(tensor) not in PLAIN_TYPES:
         raise TypeError(f"this call needs real tensors, and cannot run on a {type(tensor).__name__} or under its mode")
     if tensor.numel():
-        raise TypeError(_TRANSFORMED)
+        raise TypeError(f"this call got {_ESCAPED}")
     return EMPTY_ADDRESS

@@ -10,40 +10,15 @@ import torch
 
 from keysift.backends import literals
 from keysift.backends.base import Array
-from keysift.backends.torch import calls
+from keysift.backends.torch import run_operator  # noqa: F401 (It registers the operator.)
 from keysift.backends.torch.devices import backend_for
 from keysift.backends.torch.eager import TorchBackend, require_supported
 from keysift.backends.torch.hooks import breaks_graph, is_recording
+from keysift.backends.torch.transforms import call_operator
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
 from keysift.errors import refuse_torchscript
-
-LIBRARY = torch.library.Library("keysift", "FRAGMENT")
-LIBRARY.define(f"run({calls.SCHEMA}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-
-
-def _run(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
-    backend = backend_for(tensors[0].device, "input")
-    tensors = [backend.asarray(tensor, "an input") for tensor in tensors]
-    name, options, inputs, scalars = calls.unpack(form, tensors, integers, floats)
-    return [output for output in backend.run(Operation.named[name], inputs, options, scalars) if output is not None]
-
-
-def _run_fake(form: str, tensors: list[Array], integers: list[int], floats: list[float]) -> list[Array]:
-    backend = TorchBackend(tensors[0].device)
-    name, options, inputs, _ = calls.unpack(form, tensors, integers, floats)
-    specs = [None if tensor is None else backend.spec(tensor) for tensor in inputs]
-    return [backend.empty(*spec) for spec in Operation.named[name].results(options, *specs) if spec is not None]
-
-
-def refuse_vmap(*arguments: Any) -> None:
-    raise TypeError("keysift cannot run under `torch.func.vmap`; call it outside, where it takes whole batches")
-
-
-LIBRARY.impl("run", refuse_vmap, "FuncTorchBatched")
-LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("keysift::run", _run_fake, lib=LIBRARY)
 
 
 def require_traceable(what: str) -> None:
@@ -97,9 +72,7 @@ class TracedTorchBackend(TorchBackend):
     def run(
         self, operation: Operation, inputs: Sequence[Array | None], options: Any = (), scalars: Sequence[Any] = ()
     ) -> list[Array]:
-        specs = operation.results(options, *[None if tensor is None else self.spec(tensor) for tensor in inputs])
-        outputs = list(torch.ops.keysift.run(*calls.pack((operation.name, options, tuple(inputs), scalars))))
-        return [None if spec is None else outputs.pop(0) for spec in specs]
+        return call_operator(self, operation, inputs, options, scalars)
 
     @breaks_graph
     def update(
