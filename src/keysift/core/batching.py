@@ -111,10 +111,11 @@ def _fold(call: CallSpec, mapped: Sequence[bool]) -> Folded | None:
     fold = call.operation.fold
     if fold is None or call.updated or (folded := fold(call.options, *call.inputs)) is None:
         return None
+    shapes = [None if at in folded.shareable and not mapped[at] else shape for at, shape in enumerate(folded.shapes)]
     repeated = 0
-    for spec, shape, is_mapped in zip(call.inputs, folded.shapes, mapped, strict=True):
+    for spec, shape, is_mapped in zip(call.inputs, shapes, mapped, strict=True):
         if is_mapped and shape is None:
             return None
         if spec and shape is not None and not (is_mapped and shape == spec.shape):
             repeated += Spec(shape, spec.dtype).nbytes
-    return folded if repeated <= MAX_REPEATED_BYTES else None
+    return Folded(folded.options, shapes) if repeated <= MAX_REPEATED_BYTES else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -89,6 +89,8 @@ class Folded(NamedTuple):
     options: Any
     shapes: Sequence[tuple[int, ...] | None]
     """Each input has or broadcasts to this shape, and then gets the batch's axis in front. Rows share one of `None`."""
+    shareable: Container[int] = ()
+    """The inputs at these positions stay as they are if the elements share them."""
 
 
 class Operation:
