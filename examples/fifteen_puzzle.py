@@ -4,6 +4,7 @@
 
 A line of the file holds a puzzle's number, its 16 tiles row by row with 0 for the blank, and its
 optimal length; the length, or both it and the number, may be left out. The goal is 0 1 ... 15.
+A solution is printed as the blank's moves: up, down, left and right.
 The search itself is in batched_astar.py. Needs PyTorch.
 """
 
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from batched_astar import BatchedAStar, pick_device
+from batched_astar import UNREACHED, BatchedAStar, pick_device
 from text_fields import as_whole_numbers, read_lines, split_fields
 
 # A board is one int64, with the tile of square s in bits 4s to 4s + 3.
@@ -35,13 +36,15 @@ class Puzzle(NamedTuple):
 class Boards:
     """The boards of the fifteen-puzzle, with the linear-conflict estimate."""
 
+    like = torch.zeros((), dtype=torch.int64)
+
     def __init__(self, device: torch.device) -> None:
         squares = torch.arange(16, device=device)[:, None]
         rows = squares // 4 + torch.tensor([-1, 1, 0, 0], device=device)
         columns = squares % 4 + torch.tensor([0, 0, -1, 1], device=device)
         self.legal = (rows >= 0) & (rows < 4) & (columns >= 0) & (columns < 4)
         self.neighbour_bits = 4 * torch.where(self.legal, 4 * rows + columns, squares)
-        self.costs = torch.ones(4, dtype=torch.int64, device=device)
+        self.costs = torch.ones(4, dtype=torch.int32, device=device)
         self.line = torch.arange(4, device=device)[:, None]
         self.row_moves = line_moves(by_row=True).to(device)
         self.column_moves = line_moves(by_row=False).to(device)
@@ -57,9 +60,11 @@ class Boards:
 
     def estimate(self, states: torch.Tensor, goal: torch.Tensor) -> torch.Tensor:
         """A bound for the one goal that the tables are made for."""
+        shape, states = states.shape, states.view(-1)
         rows = states >> 16 * self.line & 0xFFFF
         columns = ((states >> 4 * self.line & COLUMN) * COLUMN_TO_TOP) >> 36 & 0xFFFF
-        return (self.row_moves.gather(1, rows) + self.column_moves.gather(1, columns)).sum(0)
+        moves = self.row_moves.gather(1, rows) + self.column_moves.gather(1, columns)
+        return moves.sum(0, dtype=torch.int32).view(shape)
 
 
 def line_moves(*, by_row: bool) -> torch.Tensor:
@@ -81,9 +86,19 @@ def line_moves(*, by_row: bool) -> torch.Tensor:
     return (distance + 2 * (at_home.sum(2) - staying)).to(torch.int8)
 
 
-def pack(tiles: list[int]) -> int:
+def as_board(tiles: list[int]) -> int:
     bits = sum(tile << 4 * square for square, tile in enumerate(tiles))
     return (bits + 2**63) % 2**64 - 2**63
+
+
+def trace_back(search: BatchedAStar, goal: int, length: int) -> str:
+    """Returns the blank's moves. A board was reached from its neighbour of the least cost, by the opposite move."""
+    board, moves = torch.tensor([goal], device=search.device), ""
+    for _ in range(length):
+        neighbours, _, legal = search.space.expand(board)
+        move = int(search.costs_of(neighbours).where(legal, UNREACHED).argmin())
+        board, moves = neighbours[:, move], "DURL"[move] + moves
+    return moves
 
 
 def is_solvable(tiles: list[int]) -> bool:
@@ -141,17 +156,18 @@ def main() -> int:
     else:
         capacity, batch = 2**23, 2048
     search = BatchedAStar(Boards(device), capacity=args.capacity or capacity, batch=args.batch or batch, device=device)
-    goal = pack(list(range(16)))
+    goal = as_board(list(range(16)))
     solved = wrong = states = 0
     seconds = 0.0
     for done, puzzle in enumerate(puzzles, start=1):
         label = f"[{done}/{len(puzzles)}] puzzle {puzzle.number}"
-        outcome = search.solve(pack(puzzle.tiles), goal, label=label, seconds=args.seconds)
+        outcome = search.solve(as_board(puzzle.tiles), goal, label=label, seconds=args.seconds)
         found = outcome.failure or f"{outcome.cost} moves"
         if not outcome.failure and puzzle.length not in (None, outcome.cost):
             found += f", not {puzzle.length}"
             wrong += 1
-        print(f"{label}: {found}; {outcome.states:,} states, {outcome.seconds:.2f} s", flush=True)
+        path = f"; {trace_back(search, goal, outcome.cost)}" if outcome.cost else ""
+        print(f"{label}: {found}; {outcome.states:,} states, {outcome.seconds:.2f} s{path}", flush=True)
         solved += not outcome.failure
         states += outcome.states
         seconds += outcome.seconds

@@ -73,7 +73,7 @@ def test_grid_lengths(run_grid, rng, batch):
 
 def test_grid_reports_a_wrong_length_and_cuts_no_corner(run_grid):
     status, printed = run_grid([ROOM, "0 m 4 3 0 0 2 2 3.5\n0 m 4 3 2 2 3 1 1.41421\n"])
-    assert "length 4.0000, not 3.5" in printed and "no path" in printed
+    assert "length 4.0000, not 3.5" in printed and "no path" in printed and "from (0, 0): S2 E2" in printed
     assert status == 1
 
 
@@ -130,13 +130,20 @@ def test_puzzle_lengths(run):
     lines = "".join(f"{i} {' '.join(map(str, board))} {length}\n" for i, (board, length) in enumerate(cases))
     status, printed = run("fifteen_puzzle", [lines], "--capacity", "50000", "--batch", "16", "--seconds", "99")
     assert status == 0 and "solved 10 of 10" in printed
+    for (board, length), line in zip(cases[2:], printed.splitlines()[2:], strict=False):
+        tiles, moves = list(board), line.split()[-1]
+        for move in moves:
+            blank = tiles.index(0)
+            square = blank + {"U": -4, "D": 4, "L": -1, "R": 1}[move]
+            tiles[blank], tiles[square] = tiles[square], 0
+        assert tiles == list(range(16)) and len(moves) == length
 
 
 def test_puzzle_estimate_never_exceeds_the_distance(run, torch_backend):
     puzzle = importlib.import_module("fifteen_puzzle")
     boards = puzzle.Boards(torch_backend.device)
     for distance, layer in enumerate(boards_by_distance(12)):
-        assert boards.estimate(torch_backend.array([puzzle.pack(board) for board in layer]), None).max() == distance
+        assert boards.estimate(torch_backend.array([puzzle.as_board(board) for board in layer]), None).max() == distance
 
 
 def test_puzzle_says_when_it_runs_out(run):
