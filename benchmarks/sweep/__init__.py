@@ -4,4 +4,4 @@ A family is a module of this package with a tuple `OPERATIONS`. An operation is 
 for sizes and options, and returns a `Job`.
 """
 
-FAMILIES = ("hashing", "merging", "queueing", "selection", "sampling")
+FAMILIES = ("hashing", "merging", "packing", "queueing", "selection", "sampling")
