@@ -25,8 +25,9 @@ LIST_LANES: Final = 2
 """This many lanes search for each listed split."""
 LIST_THREADS = 128
 LEAVES_PER_LAUNCH: Final = 8
-WINDOW_UNITS: Final = 4 * WITH_LEAVES.size
-"""A block moves a leaf in windows of this many loads, each of up to 16 bytes."""
+SHORT_WINDOW, LONG_WINDOW = WITH_LEAVES.size, 4 * WITH_LEAVES.size
+"""A block moves a leaf in windows of this many loads, each of up to 16 bytes. A short one is one wait for memory."""
+LEAF_BLOCKS_PER_SM = 4
 
 CPU_KEYS_PER_PART = 1 << 15
 CPU_BYTES_PER_PART = 1 << 20

@@ -47,6 +47,7 @@ class Leaf(NamedTuple):
 @struct
 class LeafArguments(NamedTuple):
     keys: Annotated[MergeArguments, "MergeArguments<Tiling>"]
+    window: int
     leaf_count: int
     leaves: Annotated[tuple[Leaf, ...], "Leaf[LEAVES_PER_LAUNCH]"]
 

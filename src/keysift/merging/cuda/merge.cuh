@@ -46,13 +46,13 @@ template <class Tiling> struct LeafArguments {
 // Copies a tile's entries of one leaf, consecutive threads writing consecutive units. The blocks along y take turns at
 // windows of units, which are short enough that a multiplication finds the entry that a unit belongs to.
 template <class Unit, class Tiling>
-__device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& tile, const u16* sources) {
-  constexpr int THREADS = Tiling::THREADS, WINDOW = WINDOW_UNITS, IN_FLIGHT = sizeof(Unit) > 8 ? 4 : 7;
+__device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& tile, const u16* sources, i64 window) {
+  constexpr int THREADS = Tiling::THREADS, IN_FLIGHT = sizeof(Unit) > 8 ? 4 : 7;
   const i64 units = u64(leaf.entry_bytes) / sizeof(Unit), total = tile.count * units;
-  const u32 span = min(units, i64(WINDOW)), reciprocal = (1u << 31) / span + 1;
+  const u32 span = min(units, window), reciprocal = (1u << 31) / span + 1;
 #pragma unroll 1
-  for (i64 start = i64(blockIdx.y) * WINDOW; start < total; start += i64(gridDim.y) * WINDOW) {
-    const int first_entry = start ? u64(start) / units : 0, length = min(total - start, i64(WINDOW));
+  for (i64 start = i64(blockIdx.y) * window; start < total; start += i64(gridDim.y) * window) {
+    const int first_entry = start ? u64(start) / units : 0, length = min(total - start, window);
     const u32 lead = span - min((first_entry + 1) * units - start, i64(span));
     const Unit* a = reinterpret_cast<const Unit*>(leaf.a) + (tile.a_first - tile.all.a_begin) * units + start;
     const Unit* b = reinterpret_cast<const Unit*>(leaf.b) + (tile.b_first - tile.all.b_begin) * units + start;
@@ -88,11 +88,11 @@ merge_with_leaves(const __grid_constant__ LeafArguments<Tiling> arguments) {
   for (int i = 0; i < arguments.leaf_count; ++i) {
     const Leaf& leaf = arguments.leaves[i];
     const u64 alignment = u64(leaf.a) | u64(leaf.b) | leaf.entry_bytes;
-    if (alignment % 16 == 0) move_leaf<uint4>(leaf, tile, sources);
-    else if (alignment % 8 == 0) move_leaf<u64>(leaf, tile, sources);
-    else if (alignment % 4 == 0) move_leaf<u32>(leaf, tile, sources);
-    else if (alignment % 2 == 0) move_leaf<u16>(leaf, tile, sources);
-    else move_leaf<u8>(leaf, tile, sources);
+    if (alignment % 16 == 0) move_leaf<uint4>(leaf, tile, sources, arguments.window);
+    else if (alignment % 8 == 0) move_leaf<u64>(leaf, tile, sources, arguments.window);
+    else if (alignment % 4 == 0) move_leaf<u32>(leaf, tile, sources, arguments.window);
+    else if (alignment % 2 == 0) move_leaf<u16>(leaf, tile, sources, arguments.window);
+    else move_leaf<u8>(leaf, tile, sources, arguments.window);
   }
 }
 

@@ -44,17 +44,26 @@ def plan_merge(
     plan.launch(kernel, arguments, tiles, tiling.threads, pdl=arguments.splits.listed > 0)
 
 
+def _windows(plan: Plan, tile: int, tiles: int, entry_bytes: list[int]) -> tuple[int, int]:
+    """Returns the units in a window, and how many blocks share a tile. Few tiles are spread over the whole GPU."""
+    units = tile * max((size // math.gcd(size, 16) for size in entry_bytes), default=0)
+    idle = tuning.LEAF_BLOCKS_PER_SM * plan.gpu.multiprocessors // max(1, tiles)
+    window = tuning.SHORT_WINDOW if ceil_div(units, tuning.SHORT_WINDOW) <= idle else tuning.LONG_WINDOW
+    needed = ceil_div(tile * max(entry_bytes, default=0), 16 * tuning.LONG_WINDOW)
+    return window, max(1, min(max(needed, idle), ceil_div(units, window), 65535))
+
+
 def plan_merge_by_key(plan: Plan, options: ByKeyOptions, a: DeviceArray, b: DeviceArray, *arrays: DeviceArray) -> None:
     merged, triples = options.split(arrays)
     leaves = [Leaf(a=x, b=y, merged=out, entry_bytes=out.nbytes // merged.size) for x, y, out in triples if out.nbytes]
     tiling, most = tuning.WITH_LEAVES, tuning.LEAVES_PER_LAUNCH
-    tile_bytes = min(merged.size, tiling.size) * max((leaf.entry_bytes for leaf in leaves), default=0)
-    slices = max(1, min(ceil_div(tile_bytes, 16 * tuning.WINDOW_UNITS), 65535))
     kernel, keys, tiles = _prepare(plan, "merge_with_leaves<{}>", tiling, options.descending, a, b)
+    window, slices = _windows(plan, min(merged.size, tiling.size), tiles, [leaf.entry_bytes for leaf in leaves])
     for start in range(0, len(leaves) or 1, most):
         group = leaves[start : start + most]
         arguments = LeafArguments(
             keys=keys if start else keys._replace(merged=merged),
+            window=window,
             leaf_count=len(group),
             leaves=(*group, *[Leaf()] * (most - len(group))),
         )
