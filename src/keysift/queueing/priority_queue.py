@@ -106,10 +106,11 @@ class PriorityQueue(Container):
         batch = store.batch(keys, values, mask)
         most = self._most + len(batch.keys)
         if self._grow and most > store.form.capacity:
-            most = int(store.size) + batch.unmasked()
+            held = self._most and int(store.size)
+            most = held + batch.unmasked()
             if most > store.form.capacity:
                 require_capacity(most, "keys")
-                store = store.enlarged(min(most + most // 2, MAX_CAPACITY))
+                store = store.enlarged(min(most + most // 2, MAX_CAPACITY), is_empty=not held)
         self._most = max(self._most, most)
         store.push(batch)
         if store is not self._store:

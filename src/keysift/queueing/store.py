@@ -61,11 +61,12 @@ class Store:
         storage = backend.full(shape, 0, INT32) if backend.on_gpu else backend.empty(shape, INT32)
         return cls(backend, form, structure, [backend.full((HEADER_WORDS,), 0, INT32), storage])
 
-    def enlarged(self, capacity: int) -> Store:
+    def enlarged(self, capacity: int, is_empty: bool = False) -> Store:
         """Returns a copy with more room."""
         larger = self.create(self.backend, self.form._replace(capacity=capacity), self.structure)
         larger._columns = self._columns
-        self.backend.update(ADOPT, larger.state, self.state, AdoptOptions(larger.form, self.form))
+        if not is_empty:
+            self.backend.update(ADOPT, larger.state, self.state, AdoptOptions(larger.form, self.form))
         return larger
 
     def batch(self, keys: Any, values: Any, mask: Any) -> Batch:

@@ -118,6 +118,16 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS) grid_sort(const GridS
     const Key* const old_keys = odd ? sort.keys[1] : sort.keys[0];
     const u32* const old_payloads = odd ? sort.payloads[1] : sort.payloads[0];
 
+    // A short tile is filled up with the highest key, whose copies stay at its end.
+    Key keys[ROUNDS];
+    const auto load_tile = [&](u32 first) {
+      const Key* const own_keys = opaque(old_keys + first + own);
+      const int left = min(end - first, u32(tile)) - own;
+#pragma unroll
+      for (int i = 0; i < ROUNDS; ++i) keys[i] = i < rounds && WARP * i < left ? own_keys[WARP * i] : ~Key(0);
+    };
+    load_tile(begin);
+
     // The first tile is counted as it is ranked.
     if (is_digit) counts[threadIdx.x] = 0;
     __syncthreads();
@@ -139,16 +149,8 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS) grid_sort(const GridS
 
     u32 position = 0;
     for (u32 first = begin; first == begin || first < end; first += tile) {
-      // A short tile is filled up with the highest key, whose copies stay at its end.
       const int size = min(end - first, u32(tile));
-      const Key* const own_keys = opaque(old_keys + first + own);
-      Key keys[ROUNDS];
-#pragma unroll
-      for (int i = 0; i < ROUNDS; ++i) keys[i] = i < rounds && own + WARP * i < size ? own_keys[WARP * i] : ~Key(0);
       if (const int i = threadIdx.x * WARP; i < size) prefetch(old_payloads + first + i);
-      if (const u32 i = threadIdx.x * (128 / sizeof(Key)); i < tile && first + tile + i < end) {
-        prefetch(old_keys + first + tile + i);
-      }
 
       reinterpret_cast<uint4*>(ours)[lane_index()] = uint4{};
       __syncwarp();
@@ -193,6 +195,7 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS) grid_sort(const GridS
       for (int i = 0; i < ROUNDS; ++i) {
         if (i < rounds) staged[ranks[i] + ours[digit_of(keys[i])]] = {keys[i], payloads[i]};
       }
+      if (first + tile < end) load_tile(first + tile);
 
       if (first == begin) {
         sync_first_blocks(&state.barrier, blocks, arrivals);

@@ -16,35 +16,46 @@ template <int FIELDS> struct Fields {
   __device__ Field operator[](int i) const { return {arrays[i], bytes[i], offsets[i]}; }
 };
 
-// Moves every `stride`th unit from the `first` on. A null source gives zeros.
-template <class Unit>
-__device__ __forceinline__ void move_units(u8* target, const u8* source, i64 bytes, int first, int stride) {
-#pragma unroll 1
-  for (i64 at = first * sizeof(Unit); at < bytes; at += stride * sizeof(Unit)) {
-    *reinterpret_cast<Unit*>(target + at) = source ? *reinterpret_cast<const Unit*>(source + at) : Unit{};
-  }
-}
-
-__device__ __forceinline__ void move_bytes(const Field& field, u8* target, const u8* source, int first, int stride) {
-  const u32 alignment = u32(u64(field.array)) | u32(field.bytes);  // In a record, it is aligned as well as its size.
-  if (alignment % 16 == 0) move_units<uint4>(target, source, field.bytes, first, stride);
-  else if (alignment % 8 == 0) move_units<u64>(target, source, field.bytes, first, stride);
-  else if (alignment % 4 == 0) move_units<u32>(target, source, field.bytes, first, stride);
-  else move_units<u8>(target, source, field.bytes, first, stride);
-}
-
-// Each lane with a target copies one field of one entry there. The whole warp calls, and shares the wide ones.
-__device__ __forceinline__ void move_field(const Field& field, u8* target, const u8* source) {
-  constexpr int WIDE = 64;
-  if (field.bytes < WIDE) {
-    if (target) move_bytes(field, target, source, 0, 1);
+// The lanes take turns at the units of all their entries, and each has several loads under way.
+template <class Unit> __device__ __forceinline__ void move_units(u8* own_target, const u8* own_source, i64 bytes) {
+  constexpr int LOADS = 4;
+  const auto load = [](const u8* from, i64 unit) { return from ? reinterpret_cast<const Unit*>(from)[unit] : Unit{}; };
+  if (bytes == sizeof(Unit)) {
+    if (own_target) *reinterpret_cast<Unit*>(own_target) = load(own_source, 0);
     return;
   }
-  for (u32 lanes = __ballot_sync(ALL_LANES, target != nullptr); lanes; lanes &= lanes - 1) {
-    const int owner = __ffs(lanes) - 1;
-    move_bytes(field, reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, u64(target), owner)),
-               reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, u64(source), owner)), lane_index(), WARP);
+  const i64 units = u64(bytes) / sizeof(Unit);
+  const u32 divisor = min(units, i64(WARP + 1)), owners = bit_length(__ballot_sync(ALL_LANES, own_target != nullptr));
+  u32 owner = lane_index() / divisor;
+  i64 unit = lane_index() % divisor;
+#pragma unroll 1
+  while (__any_sync(ALL_LANES, owner < owners)) {
+    Unit held[LOADS], *targets[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      const auto* source = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, u64(own_source), owner));
+      auto* target = reinterpret_cast<Unit*>(__shfl_sync(ALL_LANES, u64(own_target), owner));
+      targets[i] = owner < owners && target ? target + unit : nullptr;
+      held[i] = load(targets[i] ? source : nullptr, unit);
+      owner += WARP / divisor, unit += WARP % divisor;
+      if (unit >= units) ++owner, unit -= units;
+    }
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      if (targets[i]) *targets[i] = held[i];
+    }
   }
+}
+
+// Each lane with a target copies one field of one entry there. A null source gives zeros. The whole warp calls.
+__device__ __forceinline__ void move_field(const Field& field, u8* target, const u8* source) {
+  const u32 alignment = u32(u64(field.array)) | u32(field.bytes);  // In a record, it is aligned as well as its size.
+  if (field.bytes == 0) return;
+  if (alignment % 16 == 0) move_units<uint4>(target, source, field.bytes);
+  else if (alignment % 8 == 0) move_units<u64>(target, source, field.bytes);
+  else if (alignment % 4 == 0) move_units<u32>(target, source, field.bytes);
+  else if (alignment % 2 == 0) move_units<u16>(target, source, field.bytes);
+  else move_units<u8>(target, source, field.bytes);
 }
 
 }  // namespace ks::queueing
