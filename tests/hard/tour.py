@@ -4,6 +4,7 @@ It is there for `compute-sanitizer` to watch. The other tests check the results.
 """
 
 import sys
+from unittest import mock
 
 import numpy as np
 
@@ -30,8 +31,20 @@ def hashing(array, rng):
     large = ks.HashMap(40_000)
     for batch in rng.integers(0, 2**40, 40_000), rng.zipf(1.1, 40_000):
         large.insert(array(batch), array(batch % 99, "i4"))
+    long = rng.integers(0, 2**30, 70_000)
+    long[::100] = 0  # This key overflows its bin.
+    for key_dtype in "i8", "i4":
+        table, batch = ks.HashMap(70_000), array(long, key_dtype)
+        table.insert(batch, array(long % 99, "f2"), reduce="sum")
+        table.insert(batch[:3000], array(long[:3000] % 2, "f2"), reduce="min", return_won=True)
+        table.erase(batch)
+    ks.Indexer(70_000).insert(array(rng.permutation(70_000)))
+    ks.unique(array(long), return_inverse=True, return_counts=True)
     vectors = ks.HashMap(key_shape=(3,))
     vectors.insert(voxels, voxels, reduce="min")
+    ks.HashMap().insert(keys, array(rng.random((3000, 40)), "f2"), reduce="sum")
+    with mock.patch.object(type(backends.backend_of(keys, "keys")), "is_deterministic", return_value=True):
+        ks.HashMap().insert(keys, values, reduce="sum")
     vectors.erase(voxels[::2])
     indexer = ks.Indexer()
     indexer.insert(keys, return_new=True)

@@ -12,6 +12,8 @@ from tests.hashing.oracle import DictIndexer, DictMap, draw_values
 REDUCTIONS = ["last", "first", "sum", "min", "max"]
 LAYOUTS = {
     "packed": ("i8", (), "f4", ()),
+    "compact": ("i4", (), "f4", ()),
+    "compact halves": ("f2", (2,), "f2", ()),
     "word": ("i8", (), "i8", ()),
     "short keys in one word": ("f2", (3,), "i1", ()),
     "vectors": ("i8", (), "f4", (2, 3)),
@@ -148,11 +150,12 @@ def test_vectors_of_other_widths(backend, rng, dtype):
 
 @pytest.mark.parametrize("reduce", ["min", "max"])
 @pytest.mark.parametrize("return_won", [False, True])
-def test_the_earliest_of_equal_values_keeps_its_bits(backend, rng, reduce, return_won):
+@pytest.mark.parametrize("key_dtype", ["i8", "i4"])
+def test_the_earliest_of_equal_values_keeps_its_bits(backend, rng, reduce, return_won, key_dtype):
     zeros, nans = np.array([0, 1 << 31], "u4"), np.array([0x7FC00000, 0xFFC00001, 0x7F800007], "u4")
-    m, model = ks.HashMap(), DictMap("i8", "f4")
+    m, model = ks.HashMap(), DictMap(key_dtype, "f4")
     for _ in range(2):
-        keys = rng.integers(0, 300, 1500)
+        keys = rng.integers(0, 300, 1500, key_dtype)
         values = np.where(keys % 2, rng.choice(zeros, 1500), rng.choice(nans, 1500)).view("f4")
         values[rng.random(1500) < 0.3] = 1 if reduce == "min" else -1
         m.insert(on(backend, keys), on(backend, values), reduce=reduce, return_won=return_won)

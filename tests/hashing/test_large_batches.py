@@ -1,11 +1,14 @@
 """Batches long enough for many threads, blocks and regions, against pandas."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import keysift as ks
 from keysift.cpu import pool
+from tests.backends import awkward_values, bfloat16, ranks
 
 
 @pytest.fixture
@@ -16,9 +19,11 @@ def n(backend, monkeypatch):
 
 def draw_keys(rng, kind, n):
     if kind == "distinct":
-        return rng.permutation(n) << 20
+        return rng.permutation(n) << 10
     if kind == "few repeats":
         return rng.integers(0, 20 * n, n)
+    if kind == "a few frequent":  # Too few for a sample to notice, but enough to overflow a GPU's bins.
+        return np.where(rng.random(n) < 0.01, 0, rng.integers(0, 9 * n, n))
     if kind == "runs":
         return np.sort(rng.zipf(1.5, n) % 3000)
     return rng.zipf(1.2, n) % (1 << 40)
@@ -27,13 +32,13 @@ def draw_keys(rng, kind, n):
 KINDS = ["distinct", "few repeats", "zipf", "runs"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "a few frequent"])
 @pytest.mark.parametrize("room", ["growing", "ample", "short"])
 def test_ids_equal_factorize(backend, rng, n, kind, room):
     keys = draw_keys(rng, kind, n)
     keys = np.concatenate([keys, keys[::3]])
     expected, distinct = pd.factorize(keys)
-    capacity = {"growing": None, "ample": 4 * n, "short": len(distinct) * 3 // 4}[room]
+    capacity = {"growing": None, "ample": n + n // 4, "short": len(distinct) * 3 // 4}[room]
     expected[expected >= (capacity or 2 * n)] = -1
     ix = ks.Indexer(capacity, grow=capacity is None)
     for part in (slice(0, n // 20), slice(n // 20, n), slice(n, None)):
@@ -44,17 +49,33 @@ def test_ids_equal_factorize(backend, rng, n, kind, room):
     backend.assert_same(ix.keys(), distinct[:capacity])
 
 
+@pytest.mark.parametrize("kind", [*KINDS, "a few frequent"])
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_unique_equals_factorize(backend, rng, n, kind, dtype):
+    keys = draw_keys(rng, kind, 3 * n).astype(dtype)
+    ids, distinct = pd.factorize(keys)
+    index, counts = np.unique(ids, return_index=True, return_counts=True)[1:]
+    keys = backend.array(keys)
+    for flags in (0, 0, 0), (0, 1, 0), (1, 0, 1):
+        asked = dict(zip(("return_index", "return_inverse", "return_counts"), map(bool, flags), strict=True))
+        expected = [distinct, *itertools.compress((index, ids, counts), flags)]
+        results = ks.unique(keys, **asked) if any(flags) else [ks.unique(keys)]
+        for result, wanted in zip(results, expected, strict=True):
+            backend.assert_same(result, wanted)
+
+
 def test_wide_keys_equal_factorize(backend, rng, n):
     voxels = rng.integers(-20, 20, (n, 3), dtype=np.int32)
     expected = pd.factorize((voxels + 20) @ [1600, 40, 1])[0]
     backend.assert_same(ks.Indexer(key_shape=(3,)).insert(backend.array(voxels)), expected)
+    backend.assert_same(ks.unique(backend.array(voxels), key_shape=(3,), return_inverse=True)[1], expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("reduce", ["last", "first", "sum", "min"])
-@pytest.mark.parametrize("dtype", ["f4", "i8"])
-def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
-    keys = np.concatenate([draw_keys(rng, kind, n), draw_keys(rng, kind, n)])
+@pytest.mark.parametrize(("key_dtype", "dtype"), [("i8", "f4"), ("i8", "i8"), ("i4", "f4")])
+def test_reductions_equal_groupby(backend, rng, n, kind, reduce, key_dtype, dtype):
+    keys = np.concatenate([draw_keys(rng, kind, n), draw_keys(rng, kind, n)]).astype(key_dtype)
     values = rng.integers(-9, 10, 2 * n).astype(dtype)
     m = ks.HashMap()
     for part in (slice(0, n), slice(n, None)):
@@ -64,23 +85,59 @@ def test_reductions_equal_groupby(backend, rng, n, kind, reduce, dtype):
     backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
 
 
-@pytest.mark.parametrize("reduce", ["last", "sum"])
+@pytest.mark.parametrize("kind", ["few repeats", "zipf", "a few frequent"])
+@pytest.mark.parametrize(("key_dtype", "shape"), [("i8", ()), ("i4", ()), ("i8", (3,)), ("i8", (40,))])
+def test_16_bit_sums_round_once_in_a_call(backend, rng, n, kind, key_dtype, shape):
+    n //= 10 if shape else 1
+    keys = draw_keys(rng, kind, 2 * n).reshape(2, n).astype(key_dtype)
+    values, (ids, distinct) = rng.integers(0, 8, (2, n, *shape)).astype("f4"), pd.factorize(keys.ravel())
+    m, expected = ks.HashMap(len(distinct)), np.zeros((len(distinct), *shape), bfloat16)
+    for part, addends, rows in zip(keys, values, ids.reshape(2, n), strict=True):
+        m.insert(backend.array(part), backend.array(addends, bfloat16), reduce="sum")
+        np.add.at(sums := expected.astype("f4"), rows, addends)
+        expected = sums.astype(bfloat16)
+    backend.assert_same(m.get(backend.array(distinct)), expected)
+
+
+@pytest.mark.parametrize(("reduce", "dtype", "width"), [("min", "f4", 300), ("max", "f2", 3), ("max", "i1", 33)])
+@pytest.mark.parametrize("twins", [False, True])
+def test_the_earliest_best_element_of_vectors_wins(backend, rng, n, reduce, dtype, width, twins):
+    n, choices = n // (10 + width), awkward_values(np.dtype(dtype))
+    choices = choices if twins else choices[np.unique(ranks(choices), return_index=True)[1]]
+    if reduce == "min":
+        choices = choices[~(choices < 0)]  # So that the zeros win.
+    ids, drawn = pd.factorize(draw_keys(rng, "zipf", n))[0], rng.integers(0, len(choices), (n, width))
+    m = ks.HashMap()
+    for part in (slice(0, n // 3), slice(n // 3, None)):
+        m.insert(backend.array(ids[part]), backend.array(choices[drawn[part]]), reduce=reduce)
+    best = getattr(pd.DataFrame(ranks(choices)[drawn]).groupby(ids), f"idx{reduce}")().to_numpy()
+    backend.assert_same(m.items()[1], choices[np.take_along_axis(drawn, best, 0)])
+
+
+@pytest.mark.parametrize(
+    ("reduce", "key_dtype", "dtype"),
+    [("last", "i8", "f4"), ("sum", "i8", "f4"), ("first", "i8", "i8"), ("sum", "i4", "u1"), ("last", "i4", "f4")],
+)
 @pytest.mark.parametrize("fixed", [False, True])
-def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, reduce, fixed):
+def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, reduce, key_dtype, dtype, fixed):
     """Too few for a sample to notice, but enough to overflow the bins that a GPU sorts them into."""
-    keys, values, mask = rng.integers(0, 2 * n, 2 * n), rng.integers(0, 9, 2 * n).astype("f4"), rng.random(2 * n) < 0.95
-    keys[rng.random(2 * n) < 0.006] = 5
+    keys = rng.integers(0, 2 * n, 2 * n, key_dtype)
+    values, mask = rng.integers(0, 9, 2 * n), rng.random(2 * n) < 0.95
+    keys[rng.random(2 * n) < 0.01], given = 5, values.astype(dtype)
     capacity = n + n // 5
     m = ks.HashMap(capacity, grow=not fixed)
     for part in (slice(0, n), slice(n, None)):
         m.insert(
-            *(backend.array(array[part]) for array in (keys, values)), mask=backend.array(mask[part]), reduce=reduce
+            *(backend.array(array[part]) for array in (keys, given)), mask=backend.array(mask[part]), reduce=reduce
         )
     expected = pd.Series(values[mask]).groupby(keys[mask], sort=False).agg(reduce)
     expected = expected.iloc[: capacity if fixed else None].sort_index()
     assert len(m) == len(expected) and bool(m.overflowed) == fixed
     backend.assert_same(m.items()[0], expected.index.to_numpy())
-    backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy())
+    backend.assert_same(m.get(backend.array(expected.index)), expected.to_numpy().astype(dtype))
+    m.erase(backend.array(keys[n:]))
+    left = expected.index.difference(keys[n:]).to_numpy()
+    backend.assert_same(m.items()[1], expected[left].to_numpy().astype(dtype))
 
 
 def test_a_map_built_in_one_batch(backend, rng, n):

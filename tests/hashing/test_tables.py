@@ -150,16 +150,31 @@ def plan_everything(gpu, n):
         frozen = for_reading(schema, n)
         for reduce in reductions:
             yield Plan(gpu, ops.INSERT, ops.InsertOptions(geometry, reduce, False, False), state, keys, None, None)
+        yield Plan(gpu, ops.INSERT, ops.InsertOptions(geometry, "sum", False, True), state, keys, None, None)
         yield Plan(gpu, ops.LOOKUP, ops.LookupOptions(frozen, True, True), state, keys, None, None)
         yield Plan(gpu, ops.ERASE, geometry, state, keys, None)
     roomy = ops.InsertOptions(for_writing(packed, n * 3 // 2, True), "last", False, False)
     yield Plan(gpu, ops.INSERT, roomy, state, Spec((n,), INT64), None, None)
+    for capacity in n, n * 3 // 2:
+        longest = ops.InsertOptions(for_writing(Schema(INT64, (), INT64, ()), capacity, True), "first", False, False)
+        yield Plan(gpu, ops.INSERT, longest, state, Spec((n,), INT64), None, None)
+    compact = for_writing(Schema(INT32, (), BFLOAT16, (), True), n, fixed=False)
+    for reduce in "sum", "max":
+        yield Plan(
+            gpu, ops.INSERT, ops.InsertOptions(compact, reduce, False, False), state, Spec((n,), INT32), None, None
+        )
+    of_ids = ops.AssignIdsOptions(for_writing(Schema(INT64, (), INT32, None), n, fixed=True), False)
+    yield Plan(gpu, ops.ASSIGN_IDS, of_ids, state, Spec((n,), INT64), None)
+    for asked in False, True:
+        options = ops.UniqueOptions(Schema(INT64, (), INT64, None), asked, True, asked)
+        yield Plan(gpu, ops.UNIQUE, options, Spec((n,), INT64))
     yield Plan(gpu, ops.REHASH, ops.RehashOptions(geometry, frozen), state)
     yield Plan(gpu, ops.ESTIMATE_SIZE, ops.EstimateOptions(geometry, INT64), state, keys, None)
     yield Plan(gpu, ops.CLEAR, geometry, state)
     yield Plan(gpu, ops.LIST_KEYS, ops.ListOptions(for_writing(packed, n, fixed=True), n), state)
     indexer = for_writing(Schema(FLOAT32, (3,), INT32, None), n, fixed=True)
     yield Plan(gpu, ops.ASSIGN_IDS, ops.AssignIdsOptions(indexer, True), state, keys, None)
+    yield Plan(gpu, ops.DECODE, indexer, state, Spec((n,), INT32))
 
 
 def test_kernels_compile(offline_gpu):

@@ -6,6 +6,7 @@ All libraries' arrays also share `shape`, `ndim`, `reshape`, slicing, and compar
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,6 +23,10 @@ EMPTY_ADDRESS = 4096
 """Stands for an array without elements whose library gives it address 0, which means "absent". It is never read."""
 
 Array: TypeAlias = Any
+
+_MAX_PREPARED = 4096
+_prepared: dict[tuple[Any, ...], tuple[Sequence[Any], Sequence[Spec | None]]] = {}
+"""Holds the outputs' allocators and all specs, for each set of shapes that `run_on_host` has met."""
 
 
 class Backend(ABC):
@@ -133,6 +138,10 @@ class Backend(ABC):
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Returns an uninitialised array, aligned to 64 bytes on the CPU and to 256 on a GPU."""
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+        """Returns a function that makes an output of this form on the host. Only its elements need be aligned."""
+        return functools.partial(self.empty, shape, dtype)
+
     @abstractmethod
     def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
         """Returns a filled array, aligned as `empty`'s are. It does not wait."""
@@ -236,10 +245,18 @@ def run_on_host(
     address: Callable[[Array], int],
 ) -> list[Array]:  # fmt: skip
     """Does the work of `Backend.run` for arrays in host memory."""
-    specs = [None if array is None else backend.spec(array) for array in arrays]
-    results = operation.results(options, *specs)
-    outputs = [spec and backend.empty(*spec) for spec in results]
-    pairs = zip((*arrays, *outputs), (*specs, *results), strict=True)
+    key = [operation, options, backend]
+    for array in arrays:
+        key += (None,) if array is None else (array.dtype, array.shape)
+    if (prepared := _prepared.get(tuple(key))) is None:
+        specs = [None if array is None else backend.spec(array) for array in arrays]
+        results = operation.results(options, *specs)
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        allocators = [spec and backend.allocator(*spec) for spec in results]
+        prepared = _prepared[tuple(key)] = allocators, (*specs, *results)
+    outputs = [allocate and allocate() for allocate in prepared[0]]
+    pairs = zip((*arrays, *outputs), prepared[1])  # noqa: B905 (`strict` would show in a small call's time)
     operation.cpu(options, *[spec and Buffer(address(array), spec) for array, spec in pairs], *scalars)
     return outputs
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
 
-_ALIGNMENT = 64
+_ALIGNMENT, _ALIGNED_FROM = 64, 1 << 16
+"""Smaller outputs than this many bytes stay in the cache, where aligning them costs more than it saves."""
+_PLAIN = {np.dtype(name): dtype for name, dtype in dtypes.BY_NAME.items() if dtype is not dtypes.BFLOAT16}
+_DATA_OFFSET, _word_at = object.__basicsize__, ctypes.c_size_t.from_address
 
 
 @functools.cache
@@ -84,12 +88,21 @@ def cast_on_host(array: Any, dtype: DType) -> NDArray[Any]:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return array.ctypes.data
+    """Reads what NumPy's C interface calls `PyArray_DATA`, in a tenth of the time that `array.ctypes.data` takes."""
+    return _word_at(id(array) + _DATA_OFFSET).value if type(array) is np.ndarray else array.ctypes.data
 
 
 class NumpyBackend(Backend):
     library = "numpy"
     device = "cpu"
+
+    @untraced
+    def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
+        if type(value) is np.ndarray and (given := _PLAIN.get(value.dtype)) and (dtype is None or given is dtype):
+            flags = value.flags
+            if flags.c_contiguous and flags.aligned:
+                return value
+        return super().asarray(value, name, dtype)
 
     @untraced
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
@@ -124,12 +137,19 @@ class NumpyBackend(Backend):
         raw = np.empty(math.prod(shape) * dtype.size + _ALIGNMENT, np.uint8)
         return np.ndarray(shape, numpy_dtype(dtype), raw, -address_of(raw) % _ALIGNMENT)
 
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+        if math.prod(shape) * dtype.size >= _ALIGNED_FROM:
+            return super().allocator(shape, dtype)
+        return functools.partial(np.empty, shape, numpy_dtype(dtype))
+
     def full(self, shape: tuple[int, ...], value: int | float, dtype: DType) -> Array:
         array = self.empty(shape, dtype)
         array[...] = value if value or dtype.kind != "o" else np.zeros((), array.dtype)
         return array
 
     def copy(self, array: Array) -> Array:
+        if array.nbytes < _ALIGNED_FROM:
+            return np.array(array, order="C")
         copied = self.empty(array.shape, self.dtype(array))
         copied[...] = array
         return copied

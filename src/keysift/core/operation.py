@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import math
 from collections.abc import Callable, Container, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keysift.core.dtypes import DType
+from keysift.core.dtypes import BY_NAME, DType
 from keysift.core.interrupts import atomic
+
+_MEMORY = memoryview((ctypes.c_char * 2**62).from_address(1)).cast("B")
+"""Stands for all addresses from 1 on. An offset into it is the quickest way to make an array at an address."""
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_NUMBERS = {dtype: _BITS[2] if dtype.cuda.endswith("f16") else np.dtype(name) for name, dtype in BY_NAME.items()}
 
 
 class Spec(NamedTuple):
@@ -33,37 +39,28 @@ class Spec(NamedTuple):
 class Buffer:
     """A row-major array in host memory, as a CPU launcher gets it. It is valid until the launcher returns."""
 
-    __slots__ = ("__array_interface__", "address", "dtype", "shape")
+    __slots__ = ("address", "dtype", "shape", "size")
 
     def __init__(self, address: int, spec: Spec) -> None:
         self.address = address
         self.shape, self.dtype = spec
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+        self.size = math.prod(self.shape)
 
     @property
     def bits(self) -> NDArray[Any]:
         """Returns the elements as flat unsigned integers: one Numba signature serves every dtype of a width."""
-        return self.view(f"u{self.dtype.size}")
+        return self.view(_BITS[self.dtype.size], self.size)
 
     @property
     def numbers(self) -> NDArray[Any]:
         """Returns the elements, flat, in their own type; 16-bit floats, which Numba lacks, as their bits."""
-        if self.dtype.is_float and self.dtype.size == 2:
-            return self.bits
-        return self.view(self.dtype.name)
+        return self.view(_NUMBERS[self.dtype], self.size)
 
     def view(self, dtype: Any, count: int | None = None) -> NDArray[Any]:
         """Returns the memory as a flat array of a NumPy dtype: all of it, or `count` elements from its start."""
-        dtype = np.dtype(dtype)
         if count is None:
-            count = self.size * self.dtype.size // dtype.itemsize
-        if count == 0:
-            return np.empty(0, dtype)
-        self.__array_interface__ = {"data": (self.address, False), "shape": (count,), "typestr": dtype.str}
-        return np.asarray(self)
+            count = self.size * self.dtype.size // np.dtype(dtype).itemsize
+        return np.ndarray(count, dtype, _MEMORY, self.address - 1) if count else np.empty(0, dtype)
 
 
 class Layout:
@@ -125,7 +122,7 @@ class Operation:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def cpu(self) -> Callable[..., None]:
         return _resolve(self._cpu)
 

@@ -17,6 +17,8 @@ _REDUCTIONS = ("last", "first", "sum", "min", "max")
 
 
 def as_item_shape(value: Any, name: str) -> Shape:
+    if type(value) is tuple and not value:
+        return value
     shape = as_shape(value, name)
     if 0 in shape:
         raise ValueError(f"each length in {name} must be 1 or more, got {shape}")

@@ -19,6 +19,9 @@ tags that found it full, so that nearly every miss ends after one read. A free s
 60 bits are zero each have a **spare** bucket, after the regions.
 
 A **mark** is 32 bits through which the duplicates of a key meet during a write.
+
+A **compact** slot is half as large: a 32-bit tag and a value of up to 4 bytes, four to a bucket, with no filter and no
+mark. Such a table has at least 4 regions, which imply a tag's top 2 bits, so those bits can hold the slot's state.
 """
 
 from __future__ import annotations
@@ -34,6 +37,8 @@ REGION: Final = 1024
 SLOT_BYTES: Final = 16
 SPARE_SLOTS: Final = 32
 LOW_TAG_BITS: Final = (1 << 60) - 1
+COMPACT_TAG_BITS: Final = (1 << 31) - 1
+COMPACT_REGIONS: Final = 4
 ROW_BITS: Final = (1 << 48) - 1
 MULTIPLIER: Final = 0xD6E8FEB86659FD93
 INVERSE_MULTIPLIER: Final = pow(MULTIPLIER, -1, 2**64)
@@ -60,10 +65,17 @@ class Schema(NamedTuple):
     key_shape: tuple[int, ...]
     value: DType
     value_shape: tuple[int, ...] | None
+    may_be_compact: bool = False
 
     @property
     def key_width(self) -> int:
         return math.prod(self.key_shape)
+
+    @property
+    def key_units(self) -> tuple[int, int]:
+        """Returns the size of the widest words that a key can be copied in, and how many it has."""
+        nbytes = self.key_width * self.key.size
+        return math.gcd(nbytes, 8), nbytes // math.gcd(nbytes, 8)
 
     @property
     def value_width(self) -> int:
@@ -80,6 +92,15 @@ class Schema(NamedTuple):
     @property
     def packed(self) -> bool:
         return not self.in_rows and self.value.size <= 4
+
+    @property
+    def compact(self) -> bool:
+        """Keys of one or two bytes are too few to gain from it."""
+        return self.may_be_compact and self.packed and 2 < self.key_width * self.key.size <= 4
+
+    @property
+    def slot_bytes(self) -> int:
+        return SLOT_BYTES // 2 if self.compact else SLOT_BYTES
 
     @property
     def payload_bits(self) -> int:
@@ -118,7 +139,7 @@ class Geometry(NamedTuple):
     @property
     def tag_bits(self) -> int:
         """A slot stores these bits of its tag. The mask is signed."""
-        return LOW_TAG_BITS if self.regions >= 16 else -1
+        return COMPACT_TAG_BITS if self.schema.compact else LOW_TAG_BITS if self.regions >= 16 else -1
 
     @property
     def capacity(self) -> int:
@@ -137,7 +158,7 @@ def _offsets(geometry: Geometry) -> Offsets:
     needs_marks = schema.value_width and not (schema.packed or geometry.frozen)
     layout.add(HEADER_BYTES)
     return Offsets(
-        layout.add((geometry.slots + SPARE_SLOTS) * SLOT_BYTES),
+        layout.add((geometry.slots + SPARE_SLOTS) * schema.slot_bytes),
         layout.add(4 * (rows or geometry.slots + SPARE_SLOTS) if needs_marks else 0),
         layout.add(rows * schema.key_width * schema.key.size),
         layout.add(rows * schema.value_width * schema.value.size),
@@ -147,16 +168,17 @@ def _offsets(geometry: Geometry) -> Offsets:
 
 def for_writing(schema: Schema, capacity: int, fixed: bool) -> Geometry:
     """Returns a geometry that is half full at `capacity`."""
-    slots = _whole_slots(2 * capacity)
+    slots = _whole_slots(schema, 2 * capacity)
     return Geometry(schema, slots, capacity if fixed else slots // 8 * 5, fixed)
 
 
 def for_reading(schema: Schema, count: int) -> Geometry:
     """Rounds down to whole regions where that leaves them at most 5/8 full, so slots take under 32 bytes an entry."""
     regions = (2 * count - 128) // REGION
-    slots = regions * REGION if regions >= 5 else _whole_slots(2 * count)
+    slots = regions * REGION if regions >= 5 else _whole_slots(schema, 2 * count)
     return Geometry(schema, slots, count, frozen=True)
 
 
-def _whole_slots(wanted: int) -> int:
-    return ceil_div(wanted, REGION) * REGION if wanted > REGION else 1 << (max(wanted, 16) - 1).bit_length()
+def _whole_slots(schema: Schema, wanted: int) -> int:
+    wanted = max(wanted, COMPACT_REGIONS * REGION if schema.compact else 16)
+    return ceil_div(wanted, REGION) * REGION if wanted > REGION else 1 << (wanted - 1).bit_length()

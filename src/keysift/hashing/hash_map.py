@@ -77,7 +77,11 @@ class HashMap(KeyedContainer):
         return self._per_key(keys, self._value, self._value_shape or ())
 
     def _schema(self, backend: Backend, key: DType) -> Schema:
-        return Schema(key, self._key_shape, self._value or backend.index_dtype, self._value_shape or ())
+        return self._schema_of(backend, key, self._value or backend.index_dtype, self._value_shape or ())
+
+    def _schema_of(self, backend: Backend, key: DType, value: DType, value_shape: tuple[int, ...]) -> Schema:
+        # Only GPU kernels know compact slots. A JAX state has one shape on all devices, and users save it as it is.
+        return Schema(key, self._key_shape, value, value_shape, backend.on_gpu and backend.library != "jax")
 
     @overload
     def insert(self, keys: Any, values: Any, *, return_won: No = False, **kw: Unpack[InsertKeywords]) -> None: ...
@@ -116,7 +120,7 @@ class HashMap(KeyedContainer):
         if untyped or untyped_values:
             return backend.empty(batch, BOOL) if return_won else None
 
-        schema = Schema(backend.dtype(keys), self._key_shape, value, value_shape)
+        schema = self._schema_of(backend, backend.dtype(keys), value, value_shape)
         table = self._table_for(backend, schema, keys, mask, arguments.length_of_write(batch))
         won = table.insert(keys, mask, source, reduce, return_won)
         self._adopt(table)

@@ -17,7 +17,9 @@ from keysift.hashing import arguments, rows
 from keysift.hashing.geometry import Schema
 from keysift.hashing.keyed import KeyedContainer
 from keysift.hashing.ops import batch_shape
-from keysift.hashing.unique import assign_ids_alone
+from keysift.hashing.table import Table
+from keysift.hashing.tuning import CPU_FIRST_UNIQUE
+from keysift.hashing.unique import assign_ids_alone, factorize
 
 
 class IndexerKeywords(TypedDict, total=False):
@@ -78,6 +80,12 @@ class Indexer(KeyedContainer):
         ids, new = self._assign_ids(self._backend_for(keys, "keys"), keys, mask, as_flag(return_new, "return_new"))
         return (ids, new) if return_new else ids
 
+    def _starts_from_unique(self, backend: Backend, n: int) -> bool:
+        """Says whether a first write must size the table. On the CPU, finding the distinct keys costs less than
+        estimating their number and then looking up every key.
+        """
+        return self._table is None and self._grow and n > max(self._capacity, CPU_FIRST_UNIQUE) and not backend.on_gpu
+
     def _assign_ids(self, backend: Backend, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
         untyped = is_empty_list(keys)
         keys = arguments.take_keys(backend, keys, self._key, self._key_shape)
@@ -85,8 +93,15 @@ class Indexer(KeyedContainer):
         mask = as_mask(backend, mask, batch)
         if untyped:
             return [backend.empty(batch, backend.index_dtype), backend.empty(batch, BOOL)]
-        schema = self._schema(backend, backend.dtype(keys))
-        table = self._table_for(backend, schema, keys, mask, arguments.length_of_write(batch))
+        schema, n = self._schema(backend, backend.dtype(keys)), arguments.length_of_write(batch)
+        if self._starts_from_unique(backend, n) and mask is None and not return_new:
+            distinct, _, ids, _ = factorize(backend, schema, keys, return_inverse=True)
+            table = Table.create(backend, schema, max(self._capacity, count := distinct.shape[0]))
+            table.assign_ids(distinct, None)
+            self._adopt(table)
+            self._bound = count
+            return [ids, None]
+        table = self._table_for(backend, schema, keys, mask, n)
         results = table.assign_ids(keys, mask, return_new)
         self._adopt(table)
         return results

@@ -6,7 +6,7 @@ Arguments are arrays of the table's backend and dtypes, as arguments.py gives th
 from __future__ import annotations
 
 import math
-import os
+import random
 from typing import Any
 
 from keysift.backends import Array, Backend
@@ -19,11 +19,13 @@ Source = tuple[Array | None, int]
 
 GROWTH = 1.8
 """Just after growing, the widest table of scalars takes 42 * GROWTH bytes an entry."""
+_RANDOM = random.Random()
+"""The system seeds it once, since a system call for each table would show in a small call."""
 
 
 def draw_seed() -> int:
     """Each table hashes in its own way, so that no set of keys is slow in all of them. No result depends on it."""
-    return int.from_bytes(os.urandom(8), "little", signed=True)
+    return _RANDOM.getrandbits(63)
 
 
 class _Unnamed(int):
@@ -34,6 +36,10 @@ class _Unnamed(int):
 
 
 _SEED_OF_PROCESS = _Unnamed(draw_seed())
+
+
+def seed_for(backend: Backend) -> int:
+    return _SEED_OF_PROCESS if backend.compiles_scalars else draw_seed()
 
 
 class Table:
@@ -55,8 +61,7 @@ class Table:
     # Calls that do not wait
 
     def clear(self) -> None:
-        seed = _SEED_OF_PROCESS if self.backend.compiles_scalars else draw_seed()
-        self.backend.update(ops.CLEAR, self.state, (), self.geometry, (seed,))
+        self.backend.update(ops.CLEAR, self.state, (), self.geometry, (seed_for(self.backend),))
 
     def lookup(
         self, keys: Array, mask: Array | None, default: Source = (None, -1), values: bool = True, found: bool = False
@@ -87,13 +92,7 @@ class Table:
 
     def decode(self, ids: Array) -> Array:
         """`ids` have the index dtype."""
-        backend, key_shape = self.backend, self.schema.key_shape
-        flat = ids.reshape(-1)
-        valid = (flat >= 0) & (flat < self._part(8 * COUNT, (), backend.index_dtype))
-        stored = self.key_rows(max(1, self.geometry.rows))
-        keys = backend.select(stored, backend.where(valid, flat, backend.full((), 0, backend.index_dtype)))
-        zero = backend.full((), 0, self.schema.key)
-        return backend.where(valid.reshape(-1, *[1] * len(key_shape)), keys, zero).reshape((*ids.shape, *key_shape))
+        return self.backend.run(ops.DECODE, (self.state[0], ids), self.geometry)[0]
 
     def _part(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
         """A view of the state."""

@@ -5,6 +5,8 @@ from typing import Final
 THREADS: Final = 512
 """A block of a cooperative kernel, or of `radix_partition`, has this many threads."""
 MAX_BLOCKS: Final = 2 * THREADS
+WRITERS_PER_SM: Final = 3
+"""A cooperative kernel leaves registers for this many blocks on a multiprocessor."""
 PLAIN_THREADS: Final = 256
 """A block has this many threads where they work alone or by warps."""
 REHASH_THREADS: Final = 256
@@ -20,13 +22,40 @@ FOLD_AHEAD: Final = 16
 """A thread of `fold` has this many loads in flight. The next two numbers say the same of other kernels."""
 SKETCH_AHEAD: Final = 4
 BUILD_AHEAD: Final = 3
+CLAIM_AHEAD: Final = 2
+SETTLE_AHEAD: Final = 4
+UNIQUE_AHEAD: Final = 4
+WALK_AHEAD: Final = 4
+DECODE_AHEAD: Final = 4
+ERASE_AHEAD: Final = 12
+"""A short erase prefetches this many slots on either side of each key."""
+COLUMNS_PER_WARP: Final = 256
+"""A warp takes this many elements of a vector at a time."""
 
 BULK_KEYS_PER_SM = 2500
 """This many keys for each multiprocessor pay for the extra launches of the bulk path."""
+BULK_BYTES_PER_KEY, BULK_ERASE_BYTES_PER_KEY = 64, 128
+"""Beyond those, an insert and an erase need a key for this many bytes of slots, to pay for the pass over them."""
 MAX_BINS = 4 * THREADS
 """One pass of `radix_partition` sorts into at most this many bins."""
-PARTITION_ITEMS, PARTITION_SHARED = 8, 96 << 10
-"""Its threads hold this many records each, or half as many on a GPU with less shared memory for a block than this."""
+PARTITION_ITEMS = {1: 16, 2: 16, 3: 12, 4: 8, 5: 8}
+"""Its threads hold this many records each, by the words of a record, or fewer where shared memory is short."""
+BIN_BYTES_PER_KEY, BIN_STRETCH = 46.5, 1.2
+"""Within these bytes for each key, bins get up to this multiple of the room that distinct keys need."""
+COOPERATIVE, COOPERATIVE_PDL, CLUSTER_PDL, LOOKUP_PDL = True, False, True, False
+MAX_CLUSTER, CLUSTER_WORK = 16, 8192
+"""One cluster of up to this many blocks takes a job of up to this many elements."""
+UNIQUE_SLOTS_PER_ESTIMATE: Final = 3
+"""`unique` has this many slots for each key that it estimates to be distinct."""
+UNIQUE_SPARSE_SLOTS: Final = 1 << 20
+"""Up to this many slots it takes more than it needs, so that a warp seldom waits for a lane's second probe."""
+UNIQUE_ROOM: Final = 4 * THREADS
+UNIQUE_KEYS_PER_REGION = 1450
+"""A block deduplicates regions of this many keys on average, whose bins then have no more than that room."""
+UNIQUE_CACHE_SHARE = 0.6
+"""If its slots would take more of the L2 cache than this, `unique` first estimates how many keys are distinct."""
+UNIQUE_MOST_REPEATS = 32
+"""It then takes the bulk path if they still would, unless a key occurs more often than this on average."""
 WAVES = 8
 """Blocks that loop come in enough waves to even out their speeds, and few enough to end at once if idle."""
 
@@ -38,3 +67,13 @@ CPU_AHEAD = 16
 """A slot is prefetched this many keys before its use."""
 CPU_MAX_SCANNERS = 16
 """Where every thread scans the whole batch for its own keys, more threads than this gain nothing."""
+CPU_MAX_PARTS_IN_ORDER = 2
+"""One thread that numbers keys in order is as fast as this many that must first deal them out."""
+CPU_UNIQUE_GRAIN = 65_536
+"""A thread of `unique` is worth starting for this many keys."""
+CPU_FIRST_UNIQUE = 8
+"""An empty indexer has room for this many keys, so its first write of no more need not count them."""
+CPU_BLOCK = 512
+"""Keys are hashed this many at a time, and then looked up."""
+CPU_FIRST_SLOTS, CPU_CACHED_SLOTS = 1 << 14, 1 << 17
+"""A set of `unique` starts with at most the first number of slots, and needs no prefetching up to the second."""

@@ -8,8 +8,27 @@ from keysift.backends import Array, Backend, as_flag, backend_of, untraced
 from keysift.core.typing import A, Like, No, Shape, Yes
 from keysift.hashing import arguments
 from keysift.hashing.geometry import Schema
-from keysift.hashing.ops import batch_shape
-from keysift.hashing.table import Table
+from keysift.hashing.ops import UNIQUE, UniqueOptions, batch_shape
+from keysift.hashing.table import Table, seed_for
+
+_MOST_UNUSED = 1 << 20
+
+
+def factorize(
+    backend: Backend, schema: Schema, keys: Array, return_index: bool = False, return_inverse: bool = False,
+    return_counts: bool = False,
+) -> list[Array]:  # fmt: skip
+    """Returns the four results of `unique`, with `None` for those not asked for."""
+    options = UniqueOptions(schema, return_index, return_inverse, return_counts)
+    distinct, index, inverse, counts, found = backend.run(UNIQUE, (keys,), options, (seed_for(backend),))
+    if (count := int(found)) < distinct.shape[0]:
+        # On a GPU, a copy takes longer than a short call's kernel. A view keeps the unused room alive.
+        copies = not backend.on_gpu or (distinct.shape[0] - count) * schema.key_width > _MOST_UNUSED
+        distinct, index, counts = [
+            array if array is None else backend.copy(array[:count]) if copies else array[:count]
+            for array in (distinct, index, counts)
+        ]
+    return [distinct, index, inverse, counts]
 
 
 def assign_ids_alone(
@@ -75,18 +94,9 @@ def unique(
             "traced; use an Indexer (in JAX, keysift.jax.Indexer)"
         )
     keys = arguments.take_keys(backend, keys, None, key_shape)
+    arguments.length_of_write(batch_shape(keys.shape, key_shape))
 
-    table, ids, new = assign_ids_alone(backend, keys, key_shape, return_new=return_index or return_counts)
-    count = table.count()
-    results = [table.keys(count)]
-    del table
-    index = None if new is None else backend.nonzero(new.reshape(-1))
-    if return_index:
-        results.append(index)
-    if return_inverse:
-        results.append(ids)
-    if return_counts:
-        tally = Table.create(backend, Schema(backend.index_dtype, (), backend.index_dtype, ()), count)
-        tally.insert(ids, None, (None, 1), "sum")
-        results.append(tally.lookup(backend.select(ids.reshape(-1), index), None)[0])
+    schema = Schema(backend.dtype(keys), key_shape, backend.index_dtype, None)
+    asked = factorize(backend, schema, keys, return_index, return_inverse, return_counts)
+    results = [result for result in asked if result is not None]
     return results[0] if len(results) == 1 else tuple(results)

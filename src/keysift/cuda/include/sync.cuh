@@ -13,6 +13,14 @@ __device__ __forceinline__ u32 load_acquire(const u32* address) {
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
+
+__device__ __forceinline__ u32 add_release(u32* address, u32 addend) {
+  u32 before;
+  asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(address), "r"(addend) : "memory");
+  return before;
+}
+#else
+inline u32 add_release(u32* address, u32 addend) { return __threadfence(), atomicAdd(address, addend); }
 #endif
 
 #if __CUDA_ARCH__ >= 900
@@ -45,14 +53,20 @@ __device__ __forceinline__ void pdl_launch_dependents() {}
 #endif
 
 // A barrier for all threads of a cooperative grid. `*barrier` starts as zero and needs no reset: the arrivals add up
-// to 2^31, so the last one flips the top bit and restores the others.
+// to 2^31, so the last one flips the top bit and restores the others. A grid of one block or one cluster ignores it.
+// An acquire empties the multiprocessor's cache under the blocks that are still at work, so a long wait does without.
 __device__ __forceinline__ void grid_sync(u32* barrier) {
+  if (gridDim.x * gridDim.y == 1) return __syncthreads();
+  if (gridDim.x * gridDim.y == cluster_size()) return cluster_sync();
   __syncthreads();
   if (threadIdx.x == 0) {
     u32 share = blockIdx.x == 0 && blockIdx.y == 0 ? 0x80000000u - (gridDim.x * gridDim.y - 1) : 1;
-    __threadfence();
-    u32 before = atomicAdd(barrier, share);
-    while (((load_acquire(barrier) ^ before) & 0x80000000u) == 0) spin();
+    u32 before = add_release(barrier, share);
+    auto waits = [&](u32 now) { return ((now ^ before) & 0x80000000u) == 0; };
+    for (int polls = 0; waits(load_acquire(barrier)); ++polls) {
+      do spin();
+      while (polls >= 4 && waits(*static_cast<volatile u32*>(barrier)));
+    }
   }
   __syncthreads();
 }

@@ -14,35 +14,69 @@ from keysift.cpu.intrinsics import leading_zeros, prefetch
 from keysift.cpu.memory import read, store, write
 from keysift.hashing.cpu import table as t
 from keysift.hashing.cpu.table import NONE, Batch, Source, Table
-from keysift.hashing.geometry import REGION, ROW_BITS, SKETCH_REGISTERS, SPARE_SLOTS
+from keysift.hashing.geometry import COUNT, REGION, ROW_BITS, SEED, SKETCH_REGISTERS, SPARE_SLOTS
 from keysift.hashing.tuning import CPU_AHEAD as AHEAD
+from keysift.hashing.tuning import CPU_BLOCK as BLOCK
+from keysift.hashing.tuning import CPU_CACHED_SLOTS
 from keysift.hashing.tuning import CPU_CHUNK as CHUNK
 
 Array = Any
 
 
+@jit.helper
+def _find_all(table: Table, batch: Batch, start: int, block: Array, length: int) -> None:
+    """Replaces the tags of the keys from position `start` on by their slots."""
+    far = table.size > CPU_CACHED_SLOTS // 4
+    for k in range(AHEAD if far else 0):
+        t.prefetch_slot(table, t.home(table, block[k]))
+    for k in range(length):
+        if far:
+            t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
+        block[k] = t.find(table, block[k], t.key_at(table, batch.keys, start + k))
+    for k in range(length if batch.mask else 0):
+        block[k] = block[k] if t.has(batch, start + k) else NONE
+
+
 @jit.parallel
-def lookup(part: int, parts: int, table: Table, batch: Batch, default: Source, values: int, found: int) -> None:
+def lookup(
+    part: int, parts: int, header: int, fields: Any, of_batch: Any, source: Any, values: int, found: int
+) -> None:
+    table = Table(*((read(header, SEED, 8), read(header, COUNT, 8), header) + fields))  # noqa: RUF005 (Numba)
+    batch, default = Batch(*of_batch), Source(*source)
     begin, end = t.share(batch.size, part, parts)
-    tags, width, size = np.empty(2 * AHEAD, np.int64), table.value_width, table.value_size
-    for i in range(begin - AHEAD, end):
-        if i + AHEAD < end:
-            tag = tags[(i + AHEAD) % (2 * AHEAD)] = t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))
-            t.prefetch_slot(table, t.home(table, tag))
-        if i < begin:
-            continue
-        slot = t.find(table, tags[i % (2 * AHEAD)], t.key_at(table, batch.keys, i)) if t.has(batch, i) else NONE
-        if found:
-            store(found + i, np.uint8, slot != NONE)
+    block, width, size = np.empty(BLOCK + AHEAD, np.int64), table.value_width, table.value_size
+    for start in range(begin, end, BLOCK):
+        length = min(BLOCK, end - start)
+        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
+        _find_all(table, batch, start, block, length)
+        for k in range(length if found else 0):
+            store(found + start + k, np.uint8, block[k] != NONE)
         if values and width == 0:
-            write(values, i, size, NONE if slot == NONE else t.row_in(table, slot))
-        elif values and slot == NONE:
-            for element in range(i * width, (i + 1) * width):
-                write(values, element, size, t.element_of(default, element, size))
+            for k in range(length):
+                write(values, start + k, size, NONE if block[k] == NONE else t.row_in(table, block[k]))
+        elif values and not table.in_rows and default.period <= 1:
+            missing = t.element_of(default, np.int64(0), size)
+            for k in range(length):  # Slot -1 is in the header, so it can be read and no branch is needed.
+                payload = t.payload_in(table, block[k])
+                write(values, start + k, size, missing if block[k] == NONE else payload)
         elif values:
-            value = t.value_in(table, t.cell_of(table, slot))
-            for k in range(width):
-                write(values, i * width + k, size, read(value, k, size))
+            for k in range(length):
+                first, value = (start + k) * width, t.value_in(table, t.cell_of(table, block[k]))
+                for at in range(width):
+                    bits = t.element_of(default, first + at, size) if block[k] == NONE else read(value, at, size)
+                    write(values, first + at, size, bits)
+
+
+@jit.parallel
+def decode(
+    part: int, parts: int, stored: int, count: int, unit: int, units: int, ids: int, n: int, id_size: int, keys: int
+) -> None:
+    """Gathers keys of `units` words of `unit` bytes. An id that has none gets zeros."""
+    begin, end = t.share(n, part, parts)
+    for i in range(begin, end):
+        row = read(ids, i, id_size)
+        for k in range(units):
+            write(keys, i * units + k, unit, read(stored, row * units + k, unit) if 0 <= row < count else 0)
 
 
 @jit.parallel
@@ -134,6 +168,34 @@ def collect(part: int, parts: int, where: Array, order: Array) -> None:
             dealt[order[start + k]] = where[start + k]
         for k in range(length):
             where[start + k] = dealt[k]
+
+
+@jit.kernel
+def assign_in_order(table: Table, batch: Batch, room: int, ids: int, new: int) -> tuple[int, bool]:
+    """Does all of an indexer's write in one thread. Returns the new count, and whether a key was turned away."""
+    block, count, refused = np.empty(BLOCK + AHEAD, np.int64), table.old_count, False
+    stored = Table(*((table.seed, count, table.keys) + table[3:]))  # noqa: RUF005 (Numba)
+    for start in range(0, batch.size, BLOCK):
+        length = min(BLOCK, batch.size - start)
+        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
+        for k in range(AHEAD):
+            t.prefetch_slot(table, t.home(table, block[k]))
+        for k in range(length):
+            t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
+            tag, key, row, old = block[k], t.key_at(table, batch.keys, start + k), NONE, count
+            if t.has(batch, start + k):
+                slot = t.probe(stored, tag, key)
+                if t.tag_in(table, slot):
+                    row = t.row_in(table, slot)
+                elif count < room:
+                    t.take(table, slot, t.home(table, tag), t.stored(table, tag), ROW_BITS - count)
+                    t.store_key(table, count, key)
+                    row, count = count, count + 1
+                refused |= row == NONE
+            write(ids, start + k, table.value_size, row)
+            if new:
+                store(new + start + k, np.uint8, count > old)
+    return count, refused
 
 
 @jit.helper

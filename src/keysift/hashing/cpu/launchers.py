@@ -18,7 +18,7 @@ from keysift.hashing.cpu import keys as cpu_keys
 from keysift.hashing.cpu import values as cpu_values
 from keysift.hashing.cpu.table import Batch, Source, Table
 from keysift.hashing.geometry import COUNT, HEADER_BYTES, OVERFLOWED, SEED, SKETCH_MARGIN, SLOT_BYTES, Geometry
-from keysift.hashing.tuning import CPU_BYTES_GRAIN, CPU_CHUNK, CPU_GRAIN, CPU_MAX_SCANNERS
+from keysift.hashing.tuning import CPU_BYTES_GRAIN, CPU_CHUNK, CPU_GRAIN, CPU_MAX_PARTS_IN_ORDER, CPU_MAX_SCANNERS
 
 _FLOAT_SUMS = {
     dtypes.FLOAT16: cpu_values.ADD_FLOAT16,
@@ -27,6 +27,7 @@ _FLOAT_SUMS = {
     dtypes.FLOAT64: cpu_values.ADD_FLOAT64,
 }
 _RULES = {"last": cpu_values.LAST, "first": cpu_values.FIRST, "min": cpu_values.LEAST, "max": cpu_values.LEAST}
+_KEY_WIDTH = Table._fields.index("key_width") - Table._fields.index("slots")
 
 
 def _address(buffer: Buffer | None) -> int:
@@ -80,8 +81,18 @@ def lookup(
     options: ops.LookupOptions, state: Buffer, keys: Buffer, mask: Buffer | None, default: Buffer | None,
     values: Buffer | None, found: Buffer | None, bits: int,
 ) -> None:  # fmt: skip
-    table, batch, parts = _unpack(options.geometry, state, keys, mask)
-    pool.run(cpu_keys.lookup, parts, table, batch, _source(default, bits), _address(values), _address(found))
+    # Numba takes a plain tuple in a fraction of the time that it needs for a named one, which shows in a small call.
+    fields, n = _lasting_fields(options.geometry, state.address), keys.size
+    source = (default.address, default.size, bits) if default else (0, 0, bits)
+    outputs = values.address if values else 0, found.address if found else 0
+    batch = keys.address, mask.address if mask else 0, n // fields[_KEY_WIDTH]
+    pool.run(cpu_keys.lookup, pool.parts_for(batch[2], CPU_GRAIN), state.address, fields, batch, source, *outputs)
+
+
+def decode(geometry: Geometry, state: Buffer, ids: Buffer, keys: Buffer) -> None:
+    stored, count = state.address + geometry.offsets.keys, int(_header(state)[COUNT])
+    parts, of_ids = pool.parts_for(ids.size, 2 * CPU_GRAIN), (ids.address, ids.size, ids.dtype.size)
+    pool.run(cpu_keys.decode, parts, stored, count, *geometry.schema.key_units, *of_ids, keys.address)
 
 
 def _claim_cells(
@@ -121,8 +132,13 @@ def _claim_cells(
 def assign_ids(
     options: ops.AssignIdsOptions, state: Buffer, keys: Buffer, mask: Buffer | None, ids: Buffer, new: Buffer | None
 ) -> None:
-    table, batch, _ = _unpack(options.geometry, state, keys, mask)
-    _claim_cells(options.geometry, state, table, batch, ids, new)
+    geometry, header = options.geometry, _header(state)
+    table, batch, parts = _unpack(geometry, state, keys, mask)
+    if parts > CPU_MAX_PARTS_IN_ORDER:
+        _claim_cells(geometry, state, table, batch, ids, new)
+    else:
+        header[COUNT], refused = cpu_keys.assign_in_order(table, batch, geometry.rows, ids.address, _address(new))
+        header[OVERFLOWED] |= refused
 
 
 def insert(

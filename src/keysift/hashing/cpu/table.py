@@ -44,6 +44,10 @@ class Table(NamedTuple):
     mark_step: int
 
 
+KeyFormat = Any
+"""Stands for a tuple that has a table's `seed`, `key_width`, `key_size` and `key_infinity`."""
+
+
 class Batch(NamedTuple):
     keys: int
     mask: int
@@ -87,17 +91,17 @@ def mix(word: int, multiplier: Any) -> Any:
 
 
 @jit.helper
-def is_wide(table: Table) -> bool:
+def is_wide(table: KeyFormat) -> bool:
     return table.key_width * table.key_size > 8
 
 
 @jit.helper
-def key_at(table: Table, keys: int, index: int) -> int:
+def key_at(table: KeyFormat, keys: int, index: int) -> int:
     return keys + index * table.key_width * table.key_size
 
 
 @jit.helper
-def canonical(table: Table, key: int, k: Any) -> Any:
+def canonical(table: KeyFormat, key: int, k: Any) -> Any:
     """Returns element `k` of a key, with one zero and one NaN."""
     bits, infinity = read(key, k, table.key_size), table.key_infinity
     if infinity:
@@ -110,7 +114,7 @@ def canonical(table: Table, key: int, k: Any) -> Any:
 
 
 @jit.helper
-def tag_of(table: Table, key: int) -> Any:
+def tag_of(table: KeyFormat, key: int) -> Any:
     if table.key_width == 1:
         return mix(table.seed ^ canonical(table, key, np.int64(0)), MULTIPLIER)
     tag, word, shift = table.seed, 0, 0
@@ -123,9 +127,37 @@ def tag_of(table: Table, key: int) -> Any:
 
 
 @jit.helper
-def store_key(table: Table, row: int, key: int) -> None:
+def hash_keys(table: KeyFormat, keys: int, tags: Any, length: int) -> None:
+    """Writes the tags of `length` keys. Integers have loops of their own, which are vectorized."""
+    size = 0 if table.key_infinity or table.key_width > 1 else table.key_size
+    if size == 8:
+        for k in range(length):
+            tags[k] = mix(table.seed ^ load(keys + 8 * k, np.uint64), MULTIPLIER)
+    elif size == 4:
+        for k in range(length):
+            tags[k] = mix(table.seed ^ load(keys + 4 * k, np.uint32), MULTIPLIER)
+    else:
+        for k in range(length):
+            tags[k] = tag_of(table, key_at(table, keys, k))
+
+
+@jit.helper
+def same_key(table: KeyFormat, key: int, other: int) -> Any:
+    k = np.int64(0)
+    while k < table.key_width and canonical(table, key, k) == canonical(table, other, k):
+        k += 1
+    return k == table.key_width
+
+
+@jit.helper
+def copy_key(table: KeyFormat, to: int, key: int) -> None:
     for k in range(table.key_width):
-        write(key_at(table, table.keys, row), k, table.key_size, canonical(table, key, k))
+        write(to, k, table.key_size, canonical(table, key, k))
+
+
+@jit.helper
+def store_key(table: Table, row: int, key: int) -> None:
+    copy_key(table, key_at(table, table.keys, row), key)
 
 
 # Slots
@@ -240,10 +272,7 @@ def probe(table: Table, tag: int, key: int) -> Any:
             return slot
         if seen == wanted:
             row = row_in(table, slot)
-            other, k = key_at(table, table.keys if row < table.old_count else table.new_keys, row), np.int64(0)
-            while k < table.key_width and canonical(table, key, k) == canonical(table, other, k):
-                k += 1
-            if k == table.key_width:
+            if same_key(table, key, key_at(table, table.keys if row < table.old_count else table.new_keys, row)):
                 return slot
         slot = step(table, slot, 1)
 

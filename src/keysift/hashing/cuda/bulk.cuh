@@ -1,232 +1,223 @@
 // Radix-partitioned hash build, for a batch that is long beside its table. It makes no random access to memory: after
-// `begin_bulk`, two passes of `radix_partition` sort (tag, payload) records by region, and `build` reads and writes
-// each region once.
-//
-// It serves the reductions of records that need no order: SUM of 4 or 8 bytes, and LAST where the payload holds the
-// mark. So a record that finds its bin full simply goes to the table at once. So does one for a spare slot, which
-// belongs to no region; the second pass drops it.
+// `begin_bulk` and `radix_partition`, a block reads each region once, changes it in shared memory and writes it back.
+// `finish_bulk` then does directly what is left over, which is everything if the batch turns out not to suit.
 #pragma once
+#include "hashing/cuda/erase.cuh"
 #include "hashing/cuda/insert.cuh"
+#include "hashing/cuda/region.cuh"
 
 namespace ks::hashing {
 
-// `begin_bulk` leaves this for the other kernels.
-struct Job {
-  u64 chosen;   // It is zero if `begin_bulk` did the whole insert itself.
-  u64 touched;  // It is zero while the table is empty.
-  const u8* mask;
-  Call call;
-};
-static_assert(sizeof(Job) <= RECORD_BYTES);
-
-struct Bins { KS_FIELDS(hashing, Bins) };
 template <class T> struct BulkArguments { KS_FIELDS(hashing, BulkArguments) };
-template <class T> struct BuildArguments { KS_FIELDS(hashing, BuildArguments) };
 
-// Says whether a sample of the batch is mostly unmasked, nearly free of repeats, and not in runs. If not, inserting
-// directly is cheaper, since keys come back while they are cached. All blocks take the same sample, and so agree.
-template <class T> __device__ __forceinline__ bool suits_bulk(const Call& call, const typename T::Batch& batch) {
-  constexpr int SIZE = 4 * THREADS;
-  __shared__ u32 seen[SIZE];
-  i64 stride = (batch.size - 1) / THREADS, i = threadIdx.x * stride + __umulhi(u32(mix(threadIdx.x)), u32(stride));
-  u32 print = u32(T::tag_of(batch[i], call.seed) >> 32) | 1u << 31, entry = print, other = 0;
-  bool active = batch.has(i), in_run = T::same_key(batch[i], batch[i + 1]);
-  for (int k = threadIdx.x; k < SIZE; k += THREADS) seen[k] = 0;
-  if (__syncthreads_count(active && !in_run) < THREADS * 2 / 3) return false;
-  if (active)
-    while ((other = atomicCAS(seen + entry++ % SIZE, 0u, print)) && other != print) {}
-  return __syncthreads_count(other != 0) <= THREADS / 64;
+// Says whether few keys of the batch repeat or are in the table, since each of those costs an indexer's bulk path a
+// random write. Among 8 sqrt(n) keys, 32 pairs are equal for each repeat of the average key. The whole grid calls.
+template <class T>
+__device__ __forceinline__ bool is_mostly_new(const T& table, const Call& call, const typename T::Batch& batch,
+                                              const Scratch& scratch) {
+  u32 samples = 8 * sqrtf(batch.size), stride = batch.size / samples, size = 2 * samples, pairs = 0, known = 0;
+  u64* seen = reinterpret_cast<u64*>(scratch.seen);
+  grid_stride(size, [&](i64 entry) { seen[entry] = 0; });
+  call.sync();
+  grid_stride(samples, [&](i64 sample) {
+    i64 i = sample * stride + __umulhi(u32(mix(sample)), stride);
+    u64 tag = T::tag_of(batch[i], call.seed), other;
+    u32 entry = __umulhi(u32(tag), size);
+    while ((other = atomicCAS(seen + entry++ % size, 0ull, tag)) && other != tag) {}
+    pairs += other != 0, known += call.count && table.find(batch[i], tag).slot != NONE;
+  });
+  add_block_sum(&scratch.tallies->repeated, pairs);
+  add_block_sum(&scratch.tallies->known, known);
+  call.sync();
+  return scratch.tallies->repeated <= 20 && scratch.tallies->known <= samples / 4;
 }
 
-// Chooses between the bulk path and a direct insert. A table that fits in the L2 cache is built only from empty:
-// updating it directly costs less than reading and writing all of it.
-template <class T, Reduce REDUCE>
+// A table that fits in the L2 cache is built `only_if_empty`: updating it directly costs less than a pass over it.
+template <class T>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     begin_bulk(const __grid_constant__ BulkArguments<T> arguments) {
-  const auto& table = arguments.table;
-  const auto& scratch = arguments.scratch;
-  const auto& values = arguments.values;
-  Call call = begin_call(table, arguments.batch.size, scratch);
-  const auto batch = enforce_capacity(table, call, arguments.batch, scratch);
-  bool chosen = !(arguments.fits_in_cache && call.count) && suits_bulk<T>(call, batch);
-  if (chosen) pdl_launch_dependents();
-  if (thread_in_grid() == 0) *arguments.job = {chosen, call.count > 0, batch.mask, call};
-  if (chosen) grid_stride(arguments.bins, [&](i64 bin) { arguments.groups.cursors[bin] = 0; });
-  else insert_directly<REDUCE>(table, call, batch, values, nullptr, scratch);
+  const Partition& partition = arguments.partition;
+  Call call = begin_call(arguments.table, arguments.batch, arguments.scratch);
+  const auto batch = enforce_capacity(arguments.table, call, arguments.batch, arguments.scratch);
+  grid_stride(partition.groups.size + partition.regions.size, [&](i64 bin) { partition.groups.cursors[bin] = 0; });
+  if (T::VALUES && blockIdx.x > 0) return;
+  bool chosen = !(arguments.only_if_empty && call.count) && suits_bulk<T, THREADS>(batch, call.seed);
+  if (!T::VALUES && chosen) chosen = is_mostly_new(arguments.table, call, batch, arguments.scratch);
+  if (thread_in_grid() == 0) *partition.job = {chosen, false, batch.mask, call};
 }
 
-// Takes a record straight to the table, and says whether its key was new.
-template <class T, Reduce REDUCE> __device__ __noinline__ bool bypass(Slots slots, Job* job, Slot record) {
+template <class R> constexpr int BUILDS_PER_SM = MAX_THREADS_PER_SM / BUILDERS * (R::WORDS > 4 ? 3 : 4) / 4;
+
+// A record that takes its slot stores its value. Those that find their key follow after a barrier: they add their
+// values by atomics, or stand for election through the marks. 16-bit floats all add up in the marks, as float32.
+template <class T, class R, Reduce REDUCE>
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+    build_regions(const __grid_constant__ BulkArguments<T> arguments) {
   using V = typename T::ValueType;
-  Claimed claimed = slots.claim(record.tag, 0);
-  u64* payload = &slots.at[claimed.slot].payload;
-  if constexpr (REDUCE == LAST) raise_to(payload, record.payload);
-  else Adder<V>::add_to_table(reinterpret_cast<Bits<V>*>(payload), bit_cast<V>(Bits<V>(record.payload)));
-  if (claimed.fresh && !Slots::is_spare(record.tag)) job->touched = 1;
-  return claimed.fresh;
-}
-
-// The first pass sorts the batch into groups of `2^shift` regions; the second sorts each group into its regions. A
-// block orders a tile by bin in shared memory, and reserves a run in each bin through its cursor. Each thread holds
-// ITEMS records and looks after BINS bins.
-template <class T, Reduce REDUCE, int ITEMS, int BINS, bool SECOND>
-__global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_constant__ BulkArguments<T> arguments) {
-  const auto& table = arguments.table;
-  auto batch = arguments.batch;
-  const auto& values = arguments.values;
-  const Bins groups = arguments.groups, to = SECOND ? arguments.regions : groups;
-  const i64 shift = arguments.shift;
-  Job* job = arguments.job;
-  constexpr int TILE = ITEMS * THREADS;
-  __shared__ u32 starts[BINS * THREADS], offsets[BINS * THREADS], partial[WARP];
-  Slot* staged = dynamic_shared<Slot>();
+  using Value = typename T::Value;
+  constexpr bool HALVES = REDUCE == SUM && is_half<V>;
+  constexpr u64 KEPT = Value(~0ull), ADDED_TO = 1 << 16;
+  constexpr u32 NEGATIVE_ZERO = 1u << 31, FIRST_MARK = HALVES ? NEGATIVE_ZERO : REDUCE == FIRST ? ~0u : 0;
+  __shared__ Region<T> built;
+  const auto& slots = arguments.table.slots;
+  const Job* job = arguments.partition.job;
   pdl_wait();
   pdl_launch_dependents();
   if (!job->chosen) return;
-  Call call = job->call;
-  batch.mask = job->mask;
-  auto bin_of = [&](u64 tag) {
-    u32 region = table.slots.region_of(tag);
-    return SECOND ? region & ((1 << u32(shift)) - 1) : region >> u32(shift);
-  };
-
-  u32 added = 0, tiles_of_group = ceil_div<i64>(SECOND ? groups.room : batch.size, TILE);
-  for (u32 tile = blockIdx.x; tile < (SECOND ? groups.size : 1) * tiles_of_group; tile += gridDim.x) {
-    u32 group = SECOND ? tile / tiles_of_group : 0, first_bin = group << shift;
-    i64 begin = i64(tile - group * tiles_of_group) * TILE;
-    i64 end = SECOND ? min(i64(groups.cursors[group]), groups.room) : batch.size;
-    if (begin >= end) continue;
-
-    // All loads come before any use, so that they are in flight together.
-    u32 length = min(end - begin, i64(TILE)), ranks[ITEMS], masked_out = 0;
-    Slot records[ITEMS];
-#pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      i64 i = begin + min(k * THREADS + threadIdx.x, length - 1);
-      if (SECOND) records[k] = groups.records[group * groups.room + i];
-      else records[k] = {T::word_of(batch[i], 0), values[i]};
-    }
-    if (!SECOND && batch.mask) {
-#pragma unroll
-      for (int k = 0; k < ITEMS; ++k)
-        masked_out |= u32(!batch.mask[begin + min(k * THREADS + threadIdx.x, length - 1)]) << k;
-    }
-#pragma unroll
-    for (int b = 0; b < BINS; ++b) starts[b * THREADS + threadIdx.x] = 0;
-    __syncthreads();
-#pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      u32 j = k * THREADS + threadIdx.x;
-      if (!SECOND) records[k].tag = mix(records[k].tag ^ call.seed);
-      if (!SECOND && REDUCE == LAST) records[k].payload |= u64(mark_for<LAST>(call, begin + j, end)) << 32;
-      bool live = j < length && (SECOND ? !Slots::is_spare(records[k].tag) : !(masked_out >> k & 1));
-      ranks[k] = live ? atomicAdd(starts + bin_of(records[k].tag), 1u) : TILE;
-    }
-    __syncthreads();
-
-    u32 runs[BINS], sum = 0;
-#pragma unroll
-    for (int b = 0; b < BINS; ++b) {
-      u32 bin = b * THREADS + threadIdx.x, count = starts[bin];
-      runs[b] = count ? atomicAdd(to.cursors + first_bin + bin, count) : 0;
-      starts[bin] = sum, sum += count;
-    }
-    Scanned<u32> scanned = block_scan(sum, partial);
-#pragma unroll
-    for (int b = 0; b < BINS; ++b) starts[b * THREADS + threadIdx.x] += scanned.before;
-    __syncthreads();
-#pragma unroll
-    for (int k = 0; k < ITEMS; ++k)
-      if (ranks[k] < TILE) staged[starts[bin_of(records[k].tag)] + ranks[k]] = records[k];
-#pragma unroll
-    for (int b = 0; b < BINS; ++b) offsets[b * THREADS + threadIdx.x] = runs[b] - starts[b * THREADS + threadIdx.x];
-    __syncthreads();
-
-    for (u32 j = threadIdx.x; j < scanned.total; j += THREADS) {
-      Slot record = staged[j];
-      u32 bin = bin_of(record.tag), at = offsets[bin] + j;
-      if (at < to.room) to.records[(first_bin + bin) * to.room + at] = record;
-      if (at >= to.room || (!SECOND && Slots::is_spare(record.tag)))
-        added += bypass<T, REDUCE>(table.slots, job, record);
-    }
-  }
-  add_block_sum(&table.header->count, added);
-}
-
-// A block owns a region at a time, and inserts into it in shared memory as `Slots::claim` does. A record that took its
-// slot stores its payload; those that found their key follow after a barrier, by atomics.
-template <class T, Reduce REDUCE>
-__global__ void __launch_bounds__(BUILDERS, MAX_THREADS_PER_SM / BUILDERS) build(const BuildArguments<T> arguments) {
-  const auto table = arguments.table;
-  const Bins regions = arguments.regions;
-  const Job* job = arguments.job;
-  static_assert(REGION % BUILDERS == 0);
-  using V = typename T::ValueType;
-  constexpr int EACH = REGION / BUILDERS, AHEAD = BUILD_AHEAD;
-  __shared__ u64 tags[REGION], payloads[REGION];
-  const Slots& slots = table.slots;
-  pdl_wait();
-  if (!job->chosen) return;
-  bool touched = job->touched;
+  const u64 seed = job->call.seed;
   u32 added = 0;
+  auto mark_of = [](const R& record) { return REDUCE == LAST ? record.position() + 1 : ~record.position() - 1; };
 
-  // Returns the slot if the key was there already.
-  auto claim = [&](Slot record) {
-    u32 home = u32(record.tag) & (REGION - 2), slot = home;
-    u64 wanted = record.tag & slots.tag_bits;
-    for (int probed = 0;; slot = (slot + 1) % REGION) {
-      u64 seen = *static_cast<volatile u64*>(tags + slot);
-      if (!seen) seen = atomicCAS(tags + slot, 0ull, wanted);
-      if (!seen) break;
-      if ((seen & slots.tag_bits) == wanted) return int(slot);
-      if (++probed == REGION) __trap();
-    }
-    u32* filter = reinterpret_cast<u32*>(tags + home + slots.filter_half(wanted)) + 1;
-    if (slot / 2 != home / 2) atomicOr(filter, u32(slots.filter_bit(wanted) >> 32));
-    if constexpr (REDUCE == LAST) payloads[slot] = record.payload;
-    else payloads[slot] = bit_cast<Bits<V>>(V(0) + bit_cast<V>(Bits<V>(record.payload)));  // A sum is never -0.0.
-    ++added;
+  auto load = [&](u32 region) { built.load(slots, region, !job->call.count, KEPT, FIRST_MARK); };
+  auto claim = [&](const R& record) {
+    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), seed));
+    int slot = claimed.slot;
+    added += claimed.fresh;
+    if (!claimed.fresh || HALVES) return slot;
+    Value value = record.value();
+    built.payloads[slot] = REDUCE == SUM && value == SIGN_BIT<V> ? 0 : value;  // A sum starts from 0.0.
+    if (REDUCE != SUM) built.marks[slot] = mark_of(record);
     return int(NONE);
   };
-
-  for (i64 region = blockIdx.x; region < regions.size; region += gridDim.x) {
-    Slot* own = slots.at + region * REGION + threadIdx.x;
-    const Slot* records = regions.records + region * regions.room;
-    u32 length = min(i64(regions.cursors[region]), regions.room);
-    Slot ahead[AHEAD] = {};
-    auto load_from = [&](u32 start) {
-#pragma unroll
-      for (int k = 0; k < AHEAD; ++k)
-        if (u32 j = start + k * BUILDERS + threadIdx.x; j < length) ahead[k] = records[j];
-    };
-    load_from(0);
-#pragma unroll
-    for (int k = 0; k < EACH; ++k) {
-      Slot old = touched ? own[k * BUILDERS] : Slot{0, 0};
-      tags[k * BUILDERS + threadIdx.x] = old.tag, payloads[k * BUILDERS + threadIdx.x] = old.payload;
-    }
-    __syncthreads();
-    for (u32 start = 0; start < length; load_from(start += AHEAD * BUILDERS)) {
-      int found[AHEAD];
-#pragma unroll
-      for (int k = 0; k < AHEAD; ++k) {
-        found[k] = start + k * BUILDERS + threadIdx.x < length ? claim(ahead[k]) : NONE;
-        __syncwarp();
+  auto reduce = [&](auto for_each) {
+    for_each([&](const R& record, int slot) {
+      if constexpr (HALVES) {
+        atomicAdd(reinterpret_cast<f32*>(built.marks + slot), widen<V>(record.value()));
+        built.payloads[slot] |= ADDED_TO;
+      } else if constexpr (REDUCE == SUM) {
+        using Partial = typename Adding<V>::Partial;
+        atomicAdd(reinterpret_cast<Partial*>(built.payloads + slot), Adding<V>::partial_of(record.value()));
+      } else {
+        atomicMax(built.marks + slot, mark_of(record));
       }
+    });
+    if constexpr (REDUCE != SUM) {
       __syncthreads();
-#pragma unroll
-      for (int k = 0; k < AHEAD; ++k) {
-        if (found[k] == NONE) continue;
-        if constexpr (REDUCE == LAST) atomicMax(payloads + found[k], ahead[k].payload);
-        else atomicAdd(reinterpret_cast<V*>(payloads + found[k]), bit_cast<V>(Bits<V>(ahead[k].payload)));
-      }
+      for_each([&](const R& record, int slot) {
+        if (built.marks[slot] == mark_of(record)) built.payloads[slot] = record.value();
+      });
     }
+  };
+  auto store = [&](i64 region) {
+    for_own_slots([&](int slot, int) {
+      u64 payload = built.payloads[slot];
+      if constexpr (HALVES) {
+        if (payload & ADDED_TO) payload = narrow<V>(widen<V>(payload) + bit_cast<f32>(built.marks[slot]));
+      }
+      slots.at[region * REGION + slot] = {built.tags[slot], payload & KEPT};
+    });
+  };
+  for_each_region<R>(arguments.partition.regions, load, claim, reduce, store);
+  add_block_sum(&arguments.table.header->count, added);
+}
+
+// Marks the entries that a region's records name, and builds the region anew from the others.
+template <class T, class R>
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+    erase_regions(const __grid_constant__ BulkArguments<T> arguments) {
+  __shared__ Region<T> built;
+  __shared__ u32 partial[WARP];
+  const auto& slots = arguments.table.slots;
+  pdl_wait();
+  pdl_launch_dependents();
+  if (!arguments.partition.job->chosen) return;
+  const u64 seed = arguments.partition.job->call.seed;
+  u32 erased = 0;
+
+  auto load = [&](u32 region) { built.load(slots, region, false, ~0ull, 0); };
+  auto doom = [&](const R& record) {
+    u64 tag = T::tag_of_code(record.code(), seed);
+    u32 slot = built.skip(slots.home_in_region(tag), tag);
+    while (built.tags[slot] && (built.tags[slot] ^ tag) & slots.tag_bits) slot = built.skip((slot + 1) % REGION, tag);
+    built.marks[slot] = 1;
+    return int(NONE);
+  };
+  auto rebuild = [&](i64 region) {
+    Slot kept[REGION / BUILDERS];
+    for_own_slots([&](int slot, int k) {
+      erased += built.marks[slot] && built.tags[slot];
+      kept[k] = {built.marks[slot] ? 0 : built.tags[slot], built.payloads[slot]};
+      built.tags[slot] = built.payloads[slot] = 0;
+    });
     __syncthreads();
-#pragma unroll
-    for (int k = 0; k < EACH; ++k)
-      own[k * BUILDERS] = {tags[k * BUILDERS + threadIdx.x], payloads[k * BUILDERS + threadIdx.x]};
+    for_own_slots([&](int, int k) {
+      if (kept[k].tag) built.payloads[built.claim(slots, kept[k].tag).slot] = kept[k].payload;
+      __syncwarp();
+    });
+    __syncthreads();
+    built.store(slots, region);
+  };
+  for_each_region<R>(arguments.partition.regions, load, doom, [](auto) {}, rebuild);
+  erased = block_reduce(erased, 0u, Plus(), partial);
+  if (threadIdx.x == 0 && erased) atomicAdd(&arguments.table.header->count, -u64(erased));
+}
+
+// Does what `claim_rows` does, with two differences. First occurrences get nothing in `where`, and the bits of `firsts`
+// are flipped for all other positions instead.
+template <class T, class R>
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+    claim_regions(const __grid_constant__ BulkArguments<T> arguments) {
+  __shared__ Region<T> built;
+  const Slots& slots = arguments.table.slots;
+  const Scratch& scratch = arguments.scratch;
+  pdl_wait();
+  pdl_launch_dependents();
+  if (!arguments.partition.job->chosen) return;
+  const Call call = arguments.partition.job->call;
+  u32 added = 0, current = 0;
+
+  auto load = [&](u32 region) { built.load(slots, current = region, !call.count, ~0ull, 0); };
+  auto claim = [&](const R& record) {
+    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), call.seed));
+    if (claimed.fresh) built.payloads[claimed.slot] = payload_of_row(call.count + record.position()), ++added;
+    return int(claimed.fresh ? NONE : claimed.slot);
+  };
+  auto elect = [&](auto for_each) {
+    for_each([&](const R& record, int slot) {
+      u64 mine = payload_of_row(call.count + record.position()), rival = atomicMax(built.payloads + slot, mine);
+      i64 row = row_of_payload(rival), loser = row_of_payload(min(mine, rival)) - call.count;
+      scratch.where[loser] = row < call.count ? row : pending(i64(current) * REGION + slot);
+      red_xor(scratch.firsts + loser / WARP, 1u << loser % WARP);
+    });
+  };
+  for_each_region<R>(arguments.partition.regions, load, claim, elect, [&](u32 region) { built.store(slots, region); });
+  add_block_sum(&scratch.tallies->added, added);
+}
+
+template <class T, Reduce REDUCE>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    finish_bulk(const __grid_constant__ BulkArguments<T> arguments) {
+  const auto& table = arguments.table;
+  pdl_wait();
+  pdl_launch_dependents();
+  const Job job = *arguments.partition.job;
+  const auto& scratch = arguments.scratch;
+  if (REDUCE != ASSIGN_IDS && job.chosen && !job.any_left) return;
+  Call call = job.call;
+  typename T::Batch batch = {arguments.batch.keys, job.mask, arguments.batch.size};
+  if (job.chosen) {
+    call.count = table.header->count;
+    grid_stride_by_warp(0, batch.size, [&](i64 i, bool live) {
+      bool given = live && batch.has(i);
+      bool left = given && job.any_left && arguments.partition.has_left(T::tag_of(batch[i], call.seed));
+      if (live && job.any_left) arguments.left[i] = left;
+      if constexpr (REDUCE == ASSIGN_IDS) {
+        if (live && !given) scratch.where[i] = NONE;
+        u32 word = __ballot_sync(ALL_LANES, given && !left);
+        if (lane_index() == 0) red_xor(scratch.firsts + i / WARP, word);
+      }
+    });
+    call.sync();
+    batch.mask = arguments.left;
   }
-  add_block_sum(&table.header->count, added);
+  if constexpr (REDUCE == ASSIGN_IDS) {
+    if (!job.chosen || job.any_left) claim_rows(table, call, batch, scratch, job.chosen);
+    write_ids(table, call, batch, scratch, arguments.ids, arguments.is_new, job.chosen);
+  } else if constexpr (REDUCE == ERASE) {
+    erase_directly(table, call, batch, scratch);
+  } else {
+    insert_directly<REDUCE>(table, call, batch, arguments.values, nullptr, scratch);
+  }
 }
 
 }  // namespace ks::hashing

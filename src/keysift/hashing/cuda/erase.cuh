@@ -5,29 +5,53 @@
 
 namespace ks::hashing {
 
-// A cluster is a run of taken slots. Returns its start for its first doomed slot, and NONE for the others.
-template <class Doomed> __device__ __forceinline__ i64 cluster_led_by(const Slots& slots, i64 slot, Doomed doomed) {
-  for (int probed = 0; probed < REGION && slot < slots.size; ++probed) {
-    i64 before = slots.step(slot, -1);
-    if (!slots.at[before].tag) break;
-    if (doomed(before)) return NONE;
-    slot = before;
+// Calls `visit(slot, entry, doomed)` for the taken slots from `slot` on, in steps of `by`, until it returns false. It
+// loads several slots at once, and no load waits for what `visit` stores behind it.
+template <class Slots, class Doomed, class Visit>
+__device__ __forceinline__ void walk_cluster(const Slots& slots, i64 slot, int by, Doomed doomed, Visit visit) {
+  for (;; slot = slots.step(slot, WALK_AHEAD * by)) {
+    Slot entries[WALK_AHEAD];
+    u32 taken = 0, dooms = 0;
+#pragma unroll
+    for (int k = 0; k < WALK_AHEAD; ++k) entries[k] = slots.at[min(slots.step(slot, k * by), slots.size + SPARE_SLOTS - 1)];
+#pragma unroll
+    for (int k = 0; k < WALK_AHEAD; ++k) {
+      taken += taken == k && entries[k].tag;
+      if (k < taken) dooms |= doomed(slots.step(slot, k * by)) << k;
+    }
+#pragma unroll
+    for (int k = 0; k < WALK_AHEAD; ++k)
+      if (k == taken || !visit(slots.step(slot, k * by), entries[k], dooms >> k & 1)) return;
   }
-  return slot;
 }
 
-// Places a cluster anew, filters included. Entries only move back, and the free slots on either side stay free.
-template <class Doomed> __device__ __forceinline__ void close_cluster(const Slots& slots, i64 slot, Doomed doomed) {
-  for (int probed = 0; probed < REGION && slots.at[slot].tag; ++probed, slot = slots.step(slot, 1)) {
-    Slot entry = slots.at[slot];
-    bool stays = !doomed(slot);
-    slots.at[slot] = {0, 0};
-    if (!stays) continue;
-    i64 home = (slot & ~slots.last_in_region) + slots.home_in_region(entry.tag), free = home;
-    while (slots.at[free].tag) free = slots.step(free, 1);
-    slots.at[free] = {entry.tag & slots.tag_bits, entry.payload};
-    if (free / 2 != home / 2) slots.at[home + slots.filter_half(entry.tag)].tag |= slots.filter_bit(entry.tag);
-  }
+// A cluster is a run of taken slots. Returns a doomed slot if it is the first in its cluster, and otherwise NONE.
+template <class Slots, class Doomed>
+__device__ __forceinline__ i64 cluster_led_by(const Slots& slots, i64 slot, Doomed doomed) {
+  bool leads = true;
+  if (slot < slots.size) walk_cluster(slots, slots.step(slot, -1), -1, doomed, [&](i64, Slot, bool goes) { return leads = !goes; });
+  return leads ? slot : NONE;
+}
+
+// Closes the gaps of a cluster from its first doomed slot on. Entries only move back, so the free slots on either side
+// stay free. A slot that is emptied loses its bits of the filter, which the entries after it set again.
+template <class Slots, class Doomed>
+__device__ __forceinline__ void close_cluster(const Slots& slots, i64 first, Doomed doomed) {
+  u64 holes = 0;  // Bit d says that the slot d steps back is free.
+  walk_cluster(slots, first, 1, doomed, [&](i64 slot, Slot entry, bool goes) {
+    i64 home = (slot & ~slots.last_in_region) + slots.home_in_region(entry.tag), to = NONE;
+    if (!goes) {
+      int back = u32(slot - home) & u32(slots.last_in_region);
+      while (back >= 64 && slots.at[slots.step(slot, -back)].tag) --back;
+      if (back < 64) back = bit_length((holes & ((2ull << back) - 1)) | 1) - 1, holes &= ~(1ull << back);
+      to = slots.step(slot, -back);
+      if (back) slots.at[to] = {entry.tag & slots.tag_bits, entry.payload};
+      if (to / 2 != home / 2) slots.set_filter(home, entry.tag);
+    }
+    if (to != slot) slots.at[slot] = {0, 0};
+    holes = (holes | (to != slot)) << 1;
+    return true;
+  });
 }
 
 // Moves the surviving rows past the new count into the holes below it; there are as many of each. A mover finds its
@@ -49,24 +73,28 @@ __device__ __forceinline__ void fill_holes(const T& table, const Call& call, i64
   });
 }
 
-template <class T> struct EraseArguments { KS_FIELDS(hashing, EraseArguments) };
-
-// `where` first holds the slot of each key at one of its positions, and then the start of each cluster to close.
+// `where` first holds the slot of each key at one of its positions, and then the first doomed slot of each cluster.
 template <class T>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) erase(const __grid_constant__ EraseArguments<T> arguments) {
-  const auto& table = arguments.table;
-  const auto& batch = arguments.batch;
-  const auto& scratch = arguments.scratch;
-  i64* holes = arguments.holes;
-  Call call = begin_call(table, batch.size, scratch);
+__device__ __forceinline__ void erase_directly(const T& table, const Call& call, const typename T::Batch& batch,
+                                               const Scratch& scratch) {
+  i64* holes = reinterpret_cast<i64*>(scratch.seen);
   u32 doom = call.clock + 1, erased = 0;
   auto cell_at = [&](i64 slot) { return table.cell_of(slot, table.slots.at[slot].payload); };
-  auto doomed = [&](i64 slot) { return *table.mark_of(cell_at(slot)) == doom; };
+  auto doomed = [&](i64 slot) {
+    return T::COMPACT ? table.slots.at[slot].tag >= CompactSlot::BORROWED : *table.mark_of(cell_at(slot)) == doom;
+  };
+  auto dooms = [&](i64 slot) {
+    if constexpr (T::COMPACT) return atomicOr(&table.slots.at[slot].tag, CompactSlot::BORROWED) < CompactSlot::BORROWED;
+    else return atomicExch(table.mark_of(cell_at(slot)), doom) != doom;
+  };
 
   after_scouts(call, batch.size, [&](i64 i, bool live) {
     if (!live) return;
     i64 slot = batch.has(i) ? table.find(batch[i], T::tag_of(batch[i], call.seed)).slot : NONE;
-    if (slot != NONE && (doomed(slot) || atomicExch(table.mark_of(cell_at(slot)), doom) == doom)) slot = NONE;
+    if (slot != NONE && (doomed(slot) || !dooms(slot))) slot = NONE;
+    if (slot != NONE && batch.size <= threads_in_grid()) {
+      for (int by = -ERASE_AHEAD; by <= ERASE_AHEAD; by += 4) prefetch(table.slots.at + table.slots.step(slot, by));
+    }
     scratch.where[i] = slot;
     erased += slot != NONE;
   });
@@ -90,6 +118,14 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) erase(const __grid_con
     call.sync();
     fill_holes(table, call, count, holes, &scratch.tallies->filled);
   }
+}
+
+template <class T> struct EraseArguments { KS_FIELDS(hashing, EraseArguments) };
+
+template <class T>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) erase(const __grid_constant__ EraseArguments<T> arguments) {
+  Call call = begin_call(arguments.table, arguments.batch, arguments.scratch);
+  erase_directly(arguments.table, call, arguments.batch, arguments.scratch);
 }
 
 }  // namespace ks::hashing

@@ -1,8 +1,7 @@
-// Sort-based reduction by key, for reductions that need the batch's order. `locate` finds the cells, a stable sort
+// Sort-based reduction by key, for sums of floats in the batch's order. `locate` finds the cells, a stable sort
 // orders the positions by cell, and `fold` reduces each run of equal cells.
 #pragma once
-#include "cuda/include/half.cuh"
-#include "hashing/cuda/insert.cuh"
+#include "hashing/cuda/cells.cuh"
 
 namespace ks::hashing {
 
@@ -13,7 +12,7 @@ template <class T>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) locate(const __grid_constant__ FoldArguments<T> arguments) {
   const auto& table = arguments.table;
   const auto& scratch = arguments.scratch;
-  Call call = begin_call(table, arguments.batch.size, scratch);
+  Call call = begin_call(table, arguments.batch, scratch);
   const auto batch = enforce_capacity(table, call, arguments.batch, scratch);
   claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) { scratch.where[i] = cell; });
 }
@@ -35,8 +34,8 @@ __device__ __forceinline__ void walk_run(const i64* cells, const u32* positions,
   for (; j < n && cells[j] == cell; ++j) take(value_at(j));
 }
 
-// One thread owns each element of each cell. It adds floats, or compares the elements of vectors, which are in rows.
-template <class T, Reduce REDUCE>
+// One thread owns each element of each cell.
+template <class T>
 __global__ void __launch_bounds__(PLAIN_THREADS) fold(const __grid_constant__ FoldArguments<T> arguments) {
   const auto& table = arguments.table;
   const auto& values = arguments.values;
@@ -49,24 +48,9 @@ __global__ void __launch_bounds__(PLAIN_THREADS) fold(const __grid_constant__ Fo
     if (cell == NONE || (start && cells[start - 1] == cell)) return;
     int column = element % T::VALUES;
     Value* target = table.value_in(cell) + column;
-    if constexpr (REDUCE == SUM) {
-      auto widen = [](Value bits) {
-        if constexpr (sizeof(V) == 8) return bit_cast<f64>(bits);
-        else return to_f32(bit_cast<V>(bits));
-      };
-      auto sum = widen(*target);
-      walk_run<T>(cells, positions, n, start, column, values, [&](Value value) { sum += widen(value); });
-      if (sum != sum) *target = Value(~SIGN_BIT<V>);
-      else if constexpr (sizeof(V) == 8) *target = bit_cast<Value>(sum);
-      else *target = bit_cast<Value>(from_f32<V>(sum));
-    } else {
-      bool is_old = cell < i64(arguments.scratch.tallies->old_count);
-      Value best = is_old ? *target : values[i64(positions[start]) * T::VALUES + column];
-      walk_run<T>(cells, positions, n, start, column, values, [&](Value value) {
-        if (merit<V, REDUCE>(value) < merit<V, REDUCE>(best)) best = value;
-      });
-      *target = best;
-    }
+    auto sum = widen<V>(*target);
+    walk_run<T>(cells, positions, n, start, column, values, [&](Value value) { sum += widen<V>(value); });
+    *target = narrow<V>(sum);
   });
 }
 

@@ -1,62 +1,10 @@
 // Concurrent insertion by compare-and-swap, with the result of a sequential loop over the batch. Duplicates of a key
 // meet in its cell, where atomics either add their values or elect one by position. The values of free cells are zero.
 #pragma once
-#include "hashing/cuda/assign_ids.cuh"
-#include "hashing/cuda/sums.cuh"
+#include "hashing/cuda/compact.cuh"
+#include "hashing/cuda/elementwise.cuh"
 
 namespace ks::hashing {
-
-enum Reduce { LAST, FIRST, SUM, MINIMUM, MAXIMUM };
-
-// Finds or makes the cell of every key, and calls `emit(position, cell or NONE, fresh)`, where `fresh` holds at one
-// position of each new key. In a table without rows, the slot of a new key gets the payload `first(position)`, and
-// nobody else may write to it before the next barrier. No barrier follows.
-template <bool BACKWARDS, class T, class First, class Emit>
-__device__ __forceinline__ void claim_cells(const T& table, const Call& call, const typename T::Batch& batch,
-                                            const Scratch& scratch, First first, Emit emit) {
-  if constexpr (T::IN_ROWS) {
-    claim_rows(table, call, batch, scratch);
-    settle_rows(table, call, batch, scratch, emit);
-  } else {
-    u32 added = 0;
-    after_scouts(call, batch.size, [&](i64 turn, bool live) {
-      if (!live) return;
-      i64 i = BACKWARDS ? batch.size - 1 - turn : turn;
-      u64 payload = first(i);
-      Claimed claimed = {NONE, 0, false};
-      if (batch.has(i)) claimed = table.slots.claim(T::tag_of(batch[i], call.seed), payload);
-      if (claimed.fresh && claimed.payload != payload) table.slots.at[claimed.slot].payload = payload;
-      added += claimed.fresh;
-      emit(i, claimed.slot, claimed.fresh);
-    });
-    add_block_sum(&table.header->count, added);
-  }
-}
-
-// This form leaves new cells zero, so `emit` may write to them at once.
-template <class T, class Emit>
-__device__ __forceinline__ void claim_cells(const T& table, const Call& call, const typename T::Batch& batch,
-                                            const Scratch& scratch, Emit emit) {
-  claim_cells<false>(table, call, batch, scratch, [](i64) { return 0ull; }, emit);
-}
-
-// A mark above the call's clock says that this call wrote the cell, and for which position. The highest wins.
-template <Reduce REDUCE> __device__ __forceinline__ u32 mark_for(const Call& call, i64 i, i64 n) {
-  return call.clock + 1 + u32(REDUCE == LAST ? i + 1 : n - i);
-}
-
-// Says whether an earlier thread of the block is live and has the same tag; it may miss one, but seldom for a frequent
-// tag. The whole block calls, once.
-__device__ __forceinline__ bool is_overtaken(u64 tag, bool live) {
-  __shared__ u64 tags[THREADS];
-  __shared__ u32 earliest[2 * THREADS];
-  tags[threadIdx.x] = tag, earliest[threadIdx.x] = earliest[THREADS + threadIdx.x] = THREADS;
-  __syncthreads();
-  u32* rival = earliest + (tag >> 20) % (2 * THREADS);
-  if (live) atomicMin(rival, threadIdx.x);
-  __syncthreads();
-  return *rival < threadIdx.x && tags[*rival] == tag;
-}
 
 // Does LAST where a value and its mark are one word, so that an atomic maximum keeps the last. It takes one pass, from
 // the end so that losers seldom need an atomic. It needs no scouts: in the first round, a block sends just one thread
@@ -71,6 +19,7 @@ __device__ __forceinline__ void overwrite(const T& table, const Call& call, cons
   u32 added = 0;
   grid_stride(n, [&](i64 turn) {
     i64 i = n - 1 - turn;
+    batch.prefetch_key(i - threads_in_grid());
     if (i == skipped || !batch.has(i)) return;
     u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
     Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine);
@@ -85,11 +34,6 @@ __device__ __forceinline__ void overwrite(const T& table, const Call& call, cons
     i64 i = n - 1 - turn;
     won[i] = i != skipped && batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n);
   });
-}
-
-// Returns a sort key under which the better value is the smaller.
-template <class V, Reduce REDUCE> __device__ __forceinline__ Bits<V> merit(Bits<V> bits) {
-  return REDUCE == MINIMUM ? ordered<V>(bits) : Bits<V>(~ordered<V>(bits));
 }
 
 // Does every reduction that keeps one position's value, though MINIMUM and MAXIMUM only for scalars. Positions stand
@@ -141,11 +85,7 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
     });
   }
   // Equal values have equal bits, but for zeros and NaNs: which of the others came first matters only to `won`.
-  auto stands = [&](i64 i) {
-    if (!COMPARES || won) return true;
-    Value magnitude = values[i] & Value(~SIGN_BIT<V>);
-    return is_float<V> && (magnitude == 0 || magnitude > INFINITY_BITS<V>);
-  };
+  auto stands = [&](i64 i) { return !COMPARES || won || has_twins<V>(values[i]); };
   // In rows, the fresh position is the first, so FIRST is decided.
   if (contested && !(REDUCE == FIRST && T::IN_ROWS)) {
     for_each_challenger([&](i64 i, i64 cell) {
@@ -163,30 +103,16 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   });
 }
 
-template <class T>
-__device__ __forceinline__ void accumulate(const T& table, const Call& call, const typename T::Batch& batch,
-                                           const Source<typename T::Value>& values, const Scratch& scratch) {
-  __shared__ Adder<typename T::ValueType> adder;
-  adder.start();
-  claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) {
-    if (T::VALUES > 1) scratch.where[i] = cell;
-    else if (cell != NONE) adder.add(table.value_in(cell), values[i]);
-  });
-  if constexpr (T::VALUES > 1) {
-    call.sync();
-    grid_stride(batch.size * T::VALUES, [&](i64 element) {
-      i64 cell = scratch.where[element / T::VALUES];
-      if (cell != NONE) adder.add(table.value_in(cell) + element % T::VALUES, values[element]);
-    });
-  }
-  adder.finish();
-}
-
 template <Reduce REDUCE, class T>
 __device__ __forceinline__ void insert_directly(const T& table, const Call& call, const typename T::Batch& batch,
                                                 const Source<typename T::Value>& values, u8* won,
                                                 const Scratch& scratch) {
-  if constexpr (REDUCE == SUM) accumulate(table, call, batch, values, scratch);
+  constexpr bool HALVES = REDUCE == SUM && is_half<typename T::ValueType>;
+  if constexpr (T::COMPACT && HALVES) add_halves_in_place(table, call, batch, values, scratch);
+  else if constexpr (T::COMPACT && REDUCE != SUM) elect_in_place<REDUCE>(table, call, batch, values, won, scratch);
+  else if constexpr (HALVES) add_halves(table, call, batch, values, scratch);
+  else if constexpr (REDUCE == SUM) accumulate(table, call, batch, values, scratch);
+  else if constexpr (REDUCE > SUM && T::VALUES > 1) compare_vectors<REDUCE>(table, call, batch, values, scratch);
   else if constexpr (REDUCE == LAST && T::PACKED) overwrite(table, call, batch, values, won, scratch);
   else elect<REDUCE>(table, call, batch, values, won, scratch);
 }
@@ -199,7 +125,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) insert(const __grid_co
   const auto& table = arguments.table;
   const auto scratch = arguments.scratch;
   const auto& values = arguments.values;
-  Call call = begin_call(table, arguments.batch.size, scratch);
+  Call call = begin_call(table, arguments.batch, scratch);
   const auto batch = enforce_capacity(table, call, arguments.batch, scratch);
   insert_directly<REDUCE>(table, call, batch, values, arguments.won, scratch);
 }

@@ -11,14 +11,14 @@ template <class T, class K, class SortKey>
 __global__ void __launch_bounds__(PLAIN_THREADS) list_sort_keys(const ListArguments<T, SortKey> arguments) {
   const auto table = arguments.table;
   i64 slot = thread_in_grid();
-  Slot entry = slot < table.slots.size + SPARE_SLOTS ? table.slots.at[slot] : Slot{0, 0};
+  Slot entry = slot < table.slots.size + SPARE_SLOTS ? Slot(table.slots.at[slot]) : Slot{0, 0};
   u32 taken = __ballot_sync(ALL_LANES, entry.tag != 0);
   u64 first = lane_index() == 0 && taken ? atomicAdd(arguments.listed, u64(__popc(taken))) : 0;
   i64 to = __shfl_sync(ALL_LANES, first, 0) + __popc(taken & lanes_below());
   if (!entry.tag) return;
   i64 spare = slot - table.slots.size;
   u64 tag = spare >= 0 ? u64(spare / 2) << 60 : table.slots.whole_tag(slot / REGION, entry.tag);
-  u64 word = unmix(tag) ^ table.header->seed;
+  u64 word = T::word_of_tag(tag, table.header->seed);
   SortKey sort_key = 0;
   for (int k = 0; k < T::KEYS; ++k)
     sort_key |= SortKey(ordered<K>(word >> 8 * sizeof(K) * k)) << 8 * sizeof(K) * (T::KEYS - 1 - k);

@@ -2,60 +2,28 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-from keysift.core.dtypes import UNSIGNED, DType
+from keysift.core.dtypes import UNSIGNED
 from keysift.core.operation import ceil_div
-from keysift.cuda.plan import Address, DeviceArray, Plan, Pointer, Scalar
+from keysift.cuda.plan import DeviceArray, Plan, Pointer, Scalar
 from keysift.cuda.sort import SortColumns, plan_sort
 from keysift.hashing import ops, tuning
 from keysift.hashing.cuda import arguments as structs
-from keysift.hashing.cuda.arguments import RECORD_BYTES, SKETCH_BYTES, Batch, Bins, Scratch, Slots, Source, Table
-from keysift.hashing.geometry import SLOT_BYTES, SPARE_SLOTS, Geometry, Schema
-from keysift.hashing.tuning import MAX_BLOCKS, PLAIN_THREADS, SKETCH_THREADS, THREADS
+from keysift.hashing.cuda.arguments import NO_VALUES, SKETCH_BYTES, Batch, Source, Table
+from keysift.hashing.cuda.launches import (
+    launch_cooperative,
+    launch_looping,
+    launch_sketch,
+    reserve_scratch,
+    source_of,
+    table_at,
+    table_type,
+    unpack,
+)
+from keysift.hashing.cuda.partition import Record, plan_partition, reserve_bins
+from keysift.hashing.geometry import SPARE_SLOTS, Geometry
+from keysift.hashing.tuning import PLAIN_THREADS
 
 _REDUCE = {"last": "LAST", "first": "FIRST", "sum": "SUM", "min": "MINIMUM", "max": "MAXIMUM"}
-
-
-def _table_type(schema: Schema, value: DType | None = None) -> str:
-    """Integers of one width share their kernels wherever order does not matter."""
-    key, value = schema.key if schema.key.is_float else UNSIGNED[schema.key.size], value or UNSIGNED[schema.value.size]
-    return f"Table<{key.cuda}, {schema.key_width}, {value.cuda}, {schema.value_width}>"
-
-
-def _table(geometry: Geometry, state: Address) -> Table:
-    offsets = geometry.offsets
-    slots = Slots(
-        at=state + offsets.slots, size=geometry.slots, regions=geometry.regions,
-        last_in_region=geometry.last_in_region, tag_bits=geometry.tag_bits,
-    )  # fmt: skip
-    marks, keys, values = state + offsets.marks, state + offsets.keys, state + offsets.values
-    return Table(header=state, slots=slots, marks=marks, keys=keys, values=values, rows=geometry.rows)
-
-
-def _unpack(geometry: Geometry, state: Address, keys: DeviceArray, mask: Pointer) -> tuple[Schema, Table, Batch]:
-    schema = geometry.schema
-    return schema, _table(geometry, state), Batch(keys=keys, mask=mask, size=keys.size // schema.key_width)
-
-
-def _source(array: DeviceArray | None, bits: Scalar) -> Source:
-    return Source(data=array, index_bits=-1 if array and array.size > 1 else 0, bits=bits)
-
-
-def _scratch(plan: Plan, n: int, fixed: bool, where: Pointer, seen: Pointer = None) -> Scratch:
-    """`where` and `seen` take 8 bytes a key each. A fixed table needs both, and gets those that the caller lacks."""
-    words, accepted = ceil_div(n, 32), None
-    if fixed:
-        where, seen, accepted = where or plan.scratch(8 * n), seen or plan.scratch(8 * n), plan.scratch(n)
-    tallies, firsts, ranks = plan.scratch(RECORD_BYTES), plan.scratch(4 * words), plan.scratch(4 * (MAX_BLOCKS + words))
-    return Scratch(tallies=tallies, where=where, firsts=firsts, ranks=ranks, seen=seen, accepted=accepted)
-
-
-def _launch_cooperative(plan: Plan, file: str, name: str, arguments: tuple[Any, ...], work: int) -> None:
-    (kernel,) = plan.gpu.load(f"hashing/cuda/{file}", name)
-    blocks = min(ceil_div(work, THREADS), kernel.resident_blocks(THREADS), MAX_BLOCKS)
-    plan.launch(kernel, arguments, blocks, THREADS, cooperative=True)
 
 
 def plan_clear(plan: Plan, geometry: Geometry, state: DeviceArray, seed: Scalar) -> None:
@@ -68,127 +36,141 @@ def plan_lookup(
     plan: Plan, options: ops.LookupOptions, state: DeviceArray, keys: DeviceArray, mask: DeviceArray | None,
     default: DeviceArray | None, values: DeviceArray | None, found: DeviceArray | None, bits: Scalar,
 ) -> None:  # fmt: skip
-    schema, table, batch = _unpack(options.geometry, state, keys, mask)
-    name = f"lookup<{_table_type(schema)}, {str(options.geometry.frozen).lower()}>"
+    schema, table, batch = unpack(options.geometry, state, keys, mask)
+    name = f"lookup<{table_type(schema)}, {str(options.geometry.frozen).lower()}>"
     (kernel,) = plan.gpu.load("hashing/cuda/lookup.cuh", name)
     per_key = int(default is not None and default.size > schema.value_width)
     arguments = structs.LookupArguments(
-        table=table, batch=batch, missing=_source(default, bits), missing_per_key=per_key, values=values, found=found
+        table=table, batch=batch, missing=source_of(default, bits), missing_per_key=per_key, values=values, found=found
     )
-    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS)
+    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS, pdl=tuning.LOOKUP_PDL)
+
+
+def plan_decode(plan: Plan, geometry: Geometry, state: DeviceArray, ids: DeviceArray, keys: DeviceArray) -> None:
+    unit, units = geometry.schema.key_units
+    kind = table_type(geometry.schema._replace(key=UNSIGNED[unit], key_shape=(units,)))
+    (kernel,) = plan.gpu.load("hashing/cuda/lookup.cuh", f"decode<{kind}>")
+    arguments = structs.DecodeArguments(table=table_at(geometry, state), ids=ids, size=ids.size, keys=keys)
+    plan.launch(kernel, arguments, ceil_div(ids.size * units, tuning.DECODE_AHEAD * PLAIN_THREADS), PLAIN_THREADS)
 
 
 def plan_assign_ids(
     plan: Plan, options: ops.AssignIdsOptions, state: DeviceArray, keys: DeviceArray, mask: DeviceArray | None,
     ids: DeviceArray, new: DeviceArray | None,
 ) -> None:  # fmt: skip
-    schema, table, batch = _unpack(options.geometry, state, keys, mask)
+    schema, table, batch = unpack(options.geometry, state, keys, mask)
     where = ids if schema.value.size == 8 else plan.scratch(8 * batch.size)
-    scratch = _scratch(plan, batch.size, options.geometry.fixed, where)
+    record, outputs = Record.of(schema, has_position=True), (where, ids, new)
+    if _plan_bulk(plan, options.geometry, table_type(schema), "ASSIGN_IDS", record, table, batch, NO_VALUES, outputs):
+        return
+    scratch = reserve_scratch(plan, batch.size, options.geometry.fixed, where)
     arguments = structs.AssignIdsArguments(table=table, batch=batch, scratch=scratch, ids=ids, is_new=new)
-    _launch_cooperative(plan, "assign_ids.cuh", f"assign_ids<{_table_type(schema)}>", arguments, batch.size)
+    launch_cooperative(plan, "assign_ids.cuh", f"assign_ids<{table_type(schema)}>", arguments, batch.size)
 
 
 def plan_insert(
     plan: Plan, options: ops.InsertOptions, state: DeviceArray, keys: DeviceArray, mask: DeviceArray | None,
     values: DeviceArray | None, won: DeviceArray | None, bits: Scalar,
 ) -> None:  # fmt: skip
-    geometry, reduce, source = options.geometry, options.reduce, _source(values, bits)
-    schema, table, batch = _unpack(geometry, state, keys, mask)
-    compares, adds_floats = reduce in ("min", "max"), reduce == "sum" and schema.value.is_float
-    types = f"{_table_type(schema, schema.value if compares or adds_floats else None)}, {_REDUCE[reduce]}"
-    overwrites = reduce == "last" and schema.packed and not options.return_won
-    adds_in_slots, n = reduce == "sum" and not schema.in_rows, batch.size
-    if (compares and schema.value_width > 1) or (adds_floats and (options.deterministic or schema.value.size == 2)):
-        _plan_fold(plan, geometry, types, table, batch, source)
-    elif (overwrites or (adds_in_slots and schema.value.size >= 4)) and _suits_bulk(plan, geometry, n):
-        _plan_bulk(plan, geometry, types, table, batch, source)
+    geometry, reduce, source = options.geometry, options.reduce, source_of(values, bits)
+    schema, table, batch = unpack(geometry, state, keys, mask)
+    compares, adds_floats, n = reduce in ("min", "max"), reduce == "sum" and schema.value.is_float, batch.size
+    kind = table_type(schema, schema.value if compares or adds_floats else None)
+    if adds_floats and options.deterministic:
+        return _plan_fold(plan, geometry, kind, table, batch, source)
+    record = Record.of(schema, value_bytes=schema.value.size, has_position=reduce != "sum")
+    if not (compares or won) and _plan_bulk(plan, geometry, kind, _REDUCE[reduce], record, table, batch, source):
+        return None
+    adds_halves = adds_floats and schema.value.size == 2
+    overwrites = reduce == "last" and schema.packed and not (schema.compact or won)
+    adds_at_once = reduce == "sum" and not (schema.in_rows or adds_halves)
+    where = None if overwrites or adds_at_once else plan.scratch(8 * n)
+    seen = plan.scratch(8 * n) if adds_halves or (compares and schema.value_width > 1) else None
+    scratch = reserve_scratch(plan, n, geometry.fixed, where, seen)
+    if adds_halves:  # In rows, only the keys that repeat need sums.
+        sums = plan.scratch(4 * schema.value_width * min(n // 2, geometry.rows)) if schema.in_rows else seen
+        scratch = scratch._replace(sums=sums)
+    arguments = structs.InsertArguments(table=table, batch=batch, scratch=scratch, values=source, won=won)
+    name = f"insert<{kind}, {_REDUCE[reduce]}>"
+    return launch_cooperative(plan, "insert.cuh", name, arguments, n * schema.value_width)
+
+
+def _plan_bulk(
+    plan: Plan, geometry: Geometry, kind: str, reduce: str, record: Record, table: Table, batch: Batch, values: Source,
+    of_indexer: tuple[Pointer, Pointer, Pointer] = (None, None, None),
+) -> bool:  # fmt: skip
+    """Plans a write region by region if a pass over the table costs less than a random access for each key.
+
+    An indexer gives its `where`, ids and `new`.
+    """
+    gpu, n, schema, erases, (where, ids, new) = plan.gpu, batch.size, geometry.schema, reduce == "ERASE", of_indexer
+    table_bytes = geometry.slots * schema.slot_bytes
+    bytes_per_key = tuning.BULK_ERASE_BYTES_PER_KEY if erases else tuning.BULK_BYTES_PER_KEY
+    is_long = n >= table_bytes // bytes_per_key + tuning.BULK_KEYS_PER_SM * gpu.multiprocessors
+    if ids:  # A batch that is longer than the table is not mostly new.
+        suits = not schema.wide and n <= geometry.slots and table_bytes > gpu.l2_bytes
     else:
-        scratch = _scratch(plan, n, geometry.fixed, None if overwrites or adds_in_slots else plan.scratch(8 * n))
-        arguments = structs.InsertArguments(table=table, batch=batch, scratch=scratch, values=source, won=won)
-        _launch_cooperative(plan, "insert.cuh", f"insert<{types}>", arguments, n * schema.value_width)
-
-
-def _suits_bulk(plan: Plan, geometry: Geometry, n: int) -> bool:
-    """Says whether a pass over the whole table, and the launches, cost less than a random access for each key."""
-    is_long = n >= geometry.slots // 4 + tuning.BULK_KEYS_PER_SM * plan.gpu.multiprocessors
-    return is_long and geometry.slots * SLOT_BYTES > plan.gpu.l2_bytes // 4 and geometry.regions <= tuning.MAX_BINS**2
-
-
-def _plan_bulk(plan: Plan, geometry: Geometry, types: str, table: Table, batch: Batch, values: Source) -> None:
-    gpu, n, regions = plan.gpu, batch.size, geometry.regions
-    items = tuning.PARTITION_ITEMS // (1 if gpu.max_shared >= tuning.PARTITION_SHARED else 2)
-    shift = ((regions - 1).bit_length() + 1) // 2
-    groups, tile = ceil_div(regions, 1 << shift), items * THREADS
-    group_room, region_room = _room_for(n * 2**shift / regions), _room_for(n / regions)
-    cursors, by_group = plan.scratch(4 * (groups + regions)), plan.scratch(groups * group_room * SLOT_BYTES)
-    by_region = plan.scratch(regions * region_room * SLOT_BYTES)
-    # Only `begin_bulk` needs `where` and `seen`, so they borrow these bins, which hold at least 16 bytes a key.
-    scratch = _scratch(plan, n, geometry.fixed, where=by_region, seen=by_region + 8 * n)
+        suits = not schema.in_rows and table_bytes > gpu.l2_bytes // 4
+    if not (suits and is_long):
+        return False
+    # The first and last kernels borrow the memory of the bins.
+    partition = reserve_bins(plan, n, geometry.regions, record, budget=tuning.BIN_BYTES_PER_KEY * n, at_least=17 * n)
+    if partition is None or (memory := partition.groups.records) is None:
+        return False
+    scratch = reserve_scratch(plan, n, geometry.fixed and not erases, where or memory, memory + 8 * n)
     arguments = structs.BulkArguments(
-        table=table, batch=batch, scratch=scratch, values=values, job=plan.scratch(RECORD_BYTES),
-        groups=Bins(records=by_group, cursors=cursors, size=groups, room=group_room),
-        regions=Bins(records=by_region, cursors=cursors + 4 * groups, size=regions, room=region_room),
-        bins=groups + regions, shift=shift, fits_in_cache=int(geometry.slots * SLOT_BYTES <= gpu.l2_bytes),
+        table=table, batch=batch, scratch=scratch._replace(sums=scratch.seen), values=values, partition=partition,
+        left=memory + 16 * n, only_if_empty=int(table_bytes <= gpu.l2_bytes and not erases), ids=ids, is_new=new,
     )  # fmt: skip
-
-    def launch_looping(name: str, arguments: tuple[Any, ...], blocks: int, threads: int, shared: int = 0) -> None:
-        (kernel,) = gpu.load("hashing/cuda/bulk.cuh", name)
-        blocks = min(blocks, tuning.WAVES * kernel.resident_blocks(threads, shared))
-        plan.launch(kernel, arguments, blocks, threads, shared=shared, pdl=True)
-
-    _launch_cooperative(plan, "bulk.cuh", f"begin_bulk<{types}>", arguments, n)
-    passes = (groups, "false", ceil_div(n, tile)), (1 << shift, "true", groups * ceil_div(group_room, tile))
-    for bins, second, tiles in passes:
-        name = f"radix_partition<{types}, {items}, {ceil_div(bins, THREADS)}, {second}>"
-        launch_looping(name, arguments, tiles, THREADS, tile * SLOT_BYTES)
-    of_build = structs.BuildArguments(table=table, job=arguments.job, regions=arguments.regions)
-    launch_looping(f"build<{types}>", of_build, regions, tuning.BUILDERS)
+    unsigned = table_type(geometry.schema)
+    launch_cooperative(plan, "bulk.cuh", f"begin_bulk<{unsigned}>", arguments, n)
+    plan_partition(plan, unsigned, record, structs.PartitionArguments(batch=batch, values=values, partition=partition))
+    types = f"{kind}, {record.cuda}"
+    others = {"ERASE": f"erase_regions<{types}>", "ASSIGN_IDS": f"claim_regions<{types}>"}
+    name = others.get(reduce, f"build_regions<{types}, {reduce}>")
+    launch_looping(plan, "bulk.cuh", name, arguments, geometry.regions, tuning.BUILDERS)
+    launch_cooperative(plan, "bulk.cuh", f"finish_bulk<{kind}, {reduce}>", arguments, n)
+    return True
 
 
-def _room_for(mean: float) -> int:
-    """Returns a bin's length, which is six standard deviations above what distinct keys put there."""
-    return 2 * math.ceil((mean + 6 * math.sqrt(mean)) / 2)
-
-
-def _plan_fold(plan: Plan, geometry: Geometry, types: str, table: Table, batch: Batch, values: Source) -> None:
+def _plan_fold(plan: Plan, geometry: Geometry, kind: str, table: Table, batch: Batch, values: Source) -> None:
     schema, n = geometry.schema, batch.size
     cells, positions = plan.scratch(8 * n), plan.scratch(4 * n)
-    scratch = _scratch(plan, n, geometry.fixed, cells)
+    scratch = reserve_scratch(plan, n, geometry.fixed, cells)
     arguments = structs.FoldArguments(table=table, batch=batch, scratch=scratch, values=values, positions=positions)
-    _launch_cooperative(plan, "fold.cuh", f"locate<{_table_type(schema)}>", arguments, n)
+    launch_cooperative(plan, "fold.cuh", f"locate<{table_type(schema)}>", arguments, n)
     source, target = SortColumns(keys=cells, payloads=None), SortColumns(keys=cells, payloads=positions)
     plan_sort(plan, source, target, rows=1, length=n, key_bytes=8, payload_bytes=4)
-    (fold,) = plan.gpu.load("hashing/cuda/fold.cuh", f"fold<{types}>")
+    (fold,) = plan.gpu.load("hashing/cuda/fold.cuh", f"fold<{kind}>")
     plan.launch(fold, arguments, min(ceil_div(n * schema.value_width, PLAIN_THREADS), 1 << 20), PLAIN_THREADS)
 
 
 def plan_erase(plan: Plan, geometry: Geometry, state: DeviceArray, keys: DeviceArray, mask: DeviceArray | None) -> None:
-    schema, table, batch = _unpack(geometry, state, keys, mask)
-    scratch = _scratch(plan, batch.size, fixed=False, where=plan.scratch(8 * batch.size))
-    holes = plan.scratch(8 * batch.size) if schema.in_rows else None
-    arguments = structs.EraseArguments(table=table, batch=batch, scratch=scratch, holes=holes)
-    _launch_cooperative(plan, "erase.cuh", f"erase<{_table_type(schema)}>", arguments, batch.size)
+    schema, table, batch = unpack(geometry, state, keys, mask)
+    kind, n = table_type(schema), batch.size
+    if not _plan_bulk(plan, geometry, kind, "ERASE", Record.of(schema), table, batch, NO_VALUES):
+        scratch = reserve_scratch(plan, n, False, plan.scratch(8 * n), plan.scratch(8 * n) if schema.in_rows else None)
+        arguments = structs.EraseArguments(table=table, batch=batch, scratch=scratch)
+        launch_cooperative(plan, "erase.cuh", f"erase<{kind}>", arguments, n)
 
 
 def plan_estimate_size(
     plan: Plan, options: ops.EstimateOptions, state: DeviceArray, keys: DeviceArray, mask: DeviceArray | None,
     entries: DeviceArray,
 ) -> None:  # fmt: skip
-    schema, table, batch = _unpack(options.geometry, state, keys, mask)
-    name = f"estimate_size<{_table_type(schema)}, {entries.dtype.cuda}>"
-    (kernel,) = plan.gpu.load("hashing/cuda/hyperloglog.cuh", name)
-    blocks = max(1, ceil_div(batch.size, tuning.SKETCH_KEYS_PER_THREAD * SKETCH_THREADS))
+    schema, table, batch = unpack(options.geometry, state, keys, mask)
+    name = f"estimate_size<{table_type(schema)}, {entries.dtype.cuda}>"
     sketch = plan.scratch(SKETCH_BYTES)
     plan.fill(sketch, 0, SKETCH_BYTES)
     arguments = structs.EstimateArguments(table=table, batch=batch, sketch=sketch, entries=entries)
-    plan.launch(kernel, arguments, min(blocks, kernel.resident_blocks(SKETCH_THREADS)), SKETCH_THREADS)
+    launch_sketch(plan, "hyperloglog.cuh", name, arguments, batch.size)
 
 
 def plan_rehash(plan: Plan, options: ops.RehashOptions, state: DeviceArray, rebuilt: DeviceArray) -> None:
     old, new = options.old, options.new
-    (kernel,) = plan.gpu.load("hashing/cuda/rehash.cuh", f"rehash<{str(new.frozen).lower()}>")
-    old_slots, slots, kept = _table(old, state).slots, _table(new, rebuilt).slots, new.schema.payload_bits
+    name = f"rehash<SlotsOf<{str(new.schema.compact).lower()}>, {str(new.frozen).lower()}>"
+    (kernel,) = plan.gpu.load("hashing/cuda/rehash.cuh", name)
+    old_slots, slots, kept = table_at(old, state).slots, table_at(new, rebuilt).slots, new.schema.payload_bits
     arguments = structs.RehashArguments(old_header=state, old_slots=old_slots, header=rebuilt, slots=slots, kept=kept)
     plan.launch(kernel, arguments, new.regions, tuning.REHASH_THREADS)
     source, target = old.offsets, new.offsets
@@ -206,10 +188,10 @@ def plan_list_keys(plan: Plan, options: ops.ListOptions, state: DeviceArray, key
     geometry, schema, length = options.geometry, options.geometry.schema, options.length
     key_bytes = schema.key_width * schema.key.size
     sort_key = UNSIGNED[4 if key_bytes <= 4 else 8]
-    types = f"<{_table_type(schema)}, {schema.key.cuda}, {sort_key.cuda}>"
+    types = f"<{table_type(schema)}, {schema.key.cuda}, {sort_key.cuda}>"
     encode, decode = plan.gpu.load("hashing/cuda/list_keys.cuh", f"list_sort_keys{types}", f"decode_sort_keys{types}")
     listed, sort_keys = plan.scratch(8), keys if key_bytes == sort_key.size else plan.scratch(length * sort_key.size)
-    table, columns = _table(geometry, state), SortColumns(keys=sort_keys, payloads=None)
+    table, columns = table_at(geometry, state), SortColumns(keys=sort_keys, payloads=None)
     arguments = structs.ListArguments(table=table, listed=listed, sort_keys=sort_keys, keys=keys, length=length)
     plan.fill(listed, 0, 8)
     plan.launch(encode, arguments, ceil_div(geometry.slots + SPARE_SLOTS, PLAIN_THREADS), PLAIN_THREADS)

@@ -5,13 +5,14 @@
 namespace ks::hashing {
 
 struct SeedArguments { KS_FIELDS(hashing, SeedArguments) };
-struct RehashArguments { KS_FIELDS(hashing, RehashArguments) };
+template <class Slots> struct RehashArguments { KS_FIELDS(hashing, RehashArguments) };
 
 __global__ void set_seed(const SeedArguments arguments) { arguments.header->seed = arguments.seed; }
 
 // Each block builds one region of `to` and writes it once. Regions divide the tags in rising order, so its entries are
 // in a few neighbouring regions of `from`. Only the bits of `kept` survive in a payload.
-template <bool FROZEN> __global__ void __launch_bounds__(REHASH_THREADS) rehash(const RehashArguments arguments) {
+template <class Slots, bool FROZEN>
+__global__ void __launch_bounds__(REHASH_THREADS) rehash(const RehashArguments<Slots> arguments) {
   const Slots from = arguments.old_slots, to = arguments.slots;
   const Header* old = arguments.old_header;
   const u64 kept = arguments.kept;
@@ -30,15 +31,15 @@ template <bool FROZEN> __global__ void __launch_bounds__(REHASH_THREADS) rehash(
 #pragma unroll
     for (int k = 0; k < EACH; ++k) {
       u32 slot = threadIdx.x + k * REHASH_THREADS;
-      entries[k] = slot <= from.last_in_region ? from.at[i64(source) * REGION + slot] : Slot{0, 0};
+      entries[k] = slot <= from.last_in_region ? Slot(from.at[i64(source) * REGION + slot]) : Slot{0, 0};
     }
 #pragma unroll
     for (int k = 0; k < EACH; ++k) {
       u64 tag = from.whole_tag(source, entries[k].tag);
       if (!entries[k].tag || to.region_of(tag) != region) continue;
       u32 home = to.home_in_region(tag), bucket = home, turn;
-      for (int probed = 0; (turn = atomicAdd(arrivals + bucket / 2, 1u)) > 1; ++probed)
-        bucket = to.next_bucket<FROZEN>(bucket, probed);
+      for (int probed = 0; (turn = atomicAdd(arrivals + bucket / 2, 1u)) >= Slots::BUCKET; ++probed)
+        bucket = to.template next_bucket<FROZEN>(bucket, probed);
       built[bucket + turn] = {tag & to.tag_bits, entries[k].payload & kept};
       if (bucket != home) atomicOr(filters + home + to.filter_half(tag), u32(to.filter_bit(tag) >> 32));
     }

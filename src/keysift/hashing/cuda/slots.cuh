@@ -1,4 +1,4 @@
-// Open addressing with linear probing, in buckets of two slots. geometry.py describes the layout.
+// Open addressing with linear probing, in buckets of 32 bytes. geometry.py describes the layout.
 //
 // Invariant: a tag stands in the first slot that was free at or after its home, wrapping within its region. So no
 // free slot lies between a tag and its home, and a probe ends at the first free slot. If a tag stands outside its home
@@ -19,6 +19,20 @@ struct alignas(16) Slot {
 };
 static_assert(sizeof(Slot) == SLOT_BYTES);
 static_assert(REGION == 1 << 10 && LOW_TAG_BITS == (1ull << 60) - 1, "`Slots` picks the bits of a tag by number");
+
+// The top two bits of a compact slot are its state, which is TAKEN between calls unless the slot is free.
+struct alignas(8) CompactSlot {
+  static constexpr u32 TAKEN = 1u << 30, CHANGED = 2u << 30, BORROWED = 3u << 30;
+  u32 payload, tag;
+
+  CompactSlot() = default;
+  __device__ CompactSlot(u64 tag, u64 payload) : payload(payload), tag(tag) {}
+  __device__ operator Slot() const { return {tag, payload}; }
+
+  // A whole tag has the 32 bits of the hash on top, to choose the region, and the form in which they are stored below.
+  static __device__ u64 tag_of_hash(u32 hash) { return u64(hash) << 32 | (hash & ~BORROWED) | TAKEN; }
+};
+static_assert(COMPACT_TAG_BITS == (~CompactSlot::BORROWED | CompactSlot::TAKEN) && COMPACT_REGIONS == 4);
 
 // A payload names a row by its complement, so that it is never zero and `atomicMax` keeps the earliest row.
 __device__ __forceinline__ u64 payload_of_row(i64 row) { return ROW_BITS - row; }
@@ -54,6 +68,17 @@ __device__ __forceinline__ Slot take_slot(Slot* slot, Slot wanted) {
 #endif
 }
 
+// For a compact slot, these two give its whole word as the payload, so that the caller sees its state.
+__device__ __forceinline__ Slot load_slot(const CompactSlot* slot) {
+  u64 word = __ldca(reinterpret_cast<const u64*>(slot));
+  return {word >> 32, word};
+}
+
+__device__ __forceinline__ Slot take_slot(CompactSlot* slot, Slot wanted) {
+  u64 word = wanted.tag << 32 | wanted.payload, before = atomicCAS(reinterpret_cast<u64*>(slot), 0ull, word);
+  return {before >> 32, before ? before : word};
+}
+
 struct Found {
   i64 slot;  // It is NONE if the key is absent.
   u64 payload;
@@ -65,16 +90,22 @@ struct Claimed {
   bool fresh;   // It is true if this thread took the slot.
 };
 
-struct Slots {
+template <bool COMPACT> struct SlotsOf {
+  using Stored = Conditional<COMPACT, CompactSlot, Slot>;
+  static constexpr u32 BUCKET = 32 / sizeof(Stored);
   KS_FIELDS(hashing, Slots)
 
-  static __device__ bool is_spare(u64 tag) { return !(tag & LOW_TAG_BITS); }
+  static __device__ bool is_spare(u64 tag) { return !COMPACT && !(tag & LOW_TAG_BITS); }
   __device__ u64 stored(u64 tag) const { return is_spare(tag) ? 1 : tag & tag_bits; }
   __device__ u32 region_of(u64 tag) const { return __umulhi(u32(tag >> 32), u32(regions)); }
-  __device__ u32 home_in_region(u64 tag) const { return u32(tag) & u32(last_in_region) & ~1u; }
+  __device__ u32 home_in_region(u64 tag) const { return u32(tag) & u32(last_in_region) & -BUCKET; }
   __device__ i64 step(i64 slot, int by) const { return slot ^ ((u32(slot) ^ u32(slot + by)) & u32(last_in_region)); }
   static __device__ int filter_half(u64 tag) { return tag >> 10 & 1; }
-  __device__ u64 filter_bit(u64 tag) const { return 1ull << (60 + (tag >> 11 & 3)) & ~tag_bits; }
+  __device__ u64 filter_bit(u64 tag) const { return COMPACT ? 0 : 1ull << (60 + (tag >> 11 & 3)) & ~tag_bits; }
+
+  __device__ void set_filter(i64 home, u64 tag) const {
+    if (u32 bit = filter_bit(tag) >> 32) red_or(reinterpret_cast<u32*>(&at[home + filter_half(tag)].tag) + 1, bit);
+  }
 
   __device__ i64 home(u64 tag) const {
     return is_spare(tag) ? size + 2 * (tag >> 60) : i64(region_of(tag)) * REGION + home_in_region(tag);
@@ -82,6 +113,10 @@ struct Slots {
 
   // Restores a stored tag's top bits. A region whose slots drop them spans at most a sixteenth of all tags.
   __device__ u64 whole_tag(u32 region, u64 word) const {
+    if constexpr (COMPACT) {
+      u32 hash = 4 * region / u32(regions) << 30 | (u32(word) & ~CompactSlot::BORROWED);
+      return CompactSlot::tag_of_hash(region_of(u64(hash) << 32) == region ? hash : hash + (1u << 30));
+    }
     u64 tag = (u64(16 * region / u32(regions)) << 60 & ~tag_bits) | (word & tag_bits);
     return region_of(tag) == region ? tag : tag + (1ull << 60);
   }
@@ -89,37 +124,47 @@ struct Slots {
   // Returns the bucket to probe after `probed` others. Memory is fetched 64 bytes at a time, so a frozen table, which
   // need not close gaps, tries both buckets of such a line before the next line.
   template <bool FROZEN> __device__ i64 next_bucket(i64 slot, int probed) const {
-    return !FROZEN ? step(slot, 2) : probed % 2 == 0 ? slot ^ 2 : step(slot ^ 2, 4);
+    return !FROZEN ? step(slot, BUCKET) : probed % 2 == 0 ? slot ^ BUCKET : step(slot ^ BUCKET, 2 * BUCKET);
   }
 
   // Nothing may write tags meanwhile. `is_key(payload)` tells apart keys that share a tag.
   template <bool FROZEN = false, class IsKey> __device__ __forceinline__ Found find(u64 tag, IsKey is_key) const {
     i64 slot = home(tag);
     u64 wanted = stored(tag), bit = filter_bit(tag);
-    for (int probed = 0; probed < REGION / 2; slot = next_bucket<FROZEN>(slot, probed++), bit = 0) {
-      Slot first = at[slot], second = at[slot + 1];
-      if ((first.tag & tag_bits) == wanted && is_key(first.payload)) return {slot, first.payload};
-      if ((second.tag & tag_bits) == wanted && is_key(second.payload)) return {slot + 1, second.payload};
-      if (!second.tag || bit & ~(filter_half(tag) ? second : first).tag) break;
+    for (int probed = 0; probed < REGION / BUCKET; slot = next_bucket<FROZEN>(slot, probed++), bit = 0) {
+      if constexpr (COMPACT) {
+        auto bucket = *reinterpret_cast<const Pack<u32, 2 * BUCKET>*>(at + slot);
+        Found found = {NONE, 0};
+#pragma unroll
+        for (u32 k = 0; k < BUCKET; ++k)
+          if ((bucket.at[2 * k + 1] & COMPACT_TAG_BITS) == u32(wanted)) found = {slot + k, bucket.at[2 * k]};
+        if (found.slot != NONE || !bucket.at[2 * BUCKET - 1]) return found;
+      } else {
+        Slot first = at[slot], second = at[slot + 1];
+        if ((first.tag & tag_bits) == wanted && is_key(first.payload)) return {slot, first.payload};
+        if ((second.tag & tag_bits) == wanted && is_key(second.payload)) return {slot + 1, second.payload};
+        if (!second.tag || bit & ~(filter_half(tag) ? second : first).tag) break;
+      }
     }
     return {NONE, 0};
   }
 
   // Finds a key's slot or takes a free one, offering it `payload`. Tags only ever go from zero to their final value
   // meanwhile, so all threads with one key pass the same slots and stop at the same one.
-  // `is_key(slot, payload)` may bring the payload up to date.
-  template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key) const {
+  // `is_key(slot, payload)` may bring the payload up to date. `seen` is what the home slot has held.
+  template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key, Slot seen) const {
     i64 start = home(tag), slot = start;
     u64 wanted = stored(tag);
 #pragma unroll 1
-    for (int probed = 0; probed < REGION; ++probed, slot = step(slot, 1)) {
-      Slot seen = load_slot(at + slot);
+    for (int probed = 0; probed < REGION; ++probed, seen = load_slot(at + (slot = step(slot, 1)))) {
+      // The lanes pass other keys in a loop of their own, so that a warp's atomics are in flight together.
+      while (seen.tag && (seen.tag & tag_bits) != wanted && ++probed < REGION)
+        seen = load_slot(at + (slot = step(slot, 1)));
       bool fresh = false;
       if (!seen.tag) {
         seen = take_slot(at + slot, {wanted, payload});
         fresh = !seen.tag;
-        if (fresh && probed > 1 && filter_bit(tag))
-          red_or(reinterpret_cast<u32*>(&at[start + filter_half(tag)].tag) + 1, u32(filter_bit(tag) >> 32));
+        if (fresh && probed > 1) set_filter(start, tag);
       }
       if ((fresh || (seen.tag & tag_bits) == wanted) && is_key(slot, seen.payload)) return {slot, seen.payload, fresh};
     }
@@ -127,9 +172,15 @@ struct Slots {
     return {};
   }
 
+  __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, Slot seen) const {
+    return claim(tag, payload, [](i64, u64) { return true; }, seen);
+  }
+
   __device__ __forceinline__ Claimed claim(u64 tag, u64 payload) const {
-    return claim(tag, payload, [](i64, u64) { return true; });
+    return claim(tag, payload, load_slot(at + home(tag)));
   }
 };
+
+using Slots = SlotsOf<false>;
 
 }  // namespace ks::hashing

@@ -1,43 +1,47 @@
-// Atomic sums of values of any width, with privatization of frequent keys in shared memory.
+// Atomic reductions of values of any width, with privatization of frequent keys in shared memory.
 #pragma once
+#include "cuda/include/half.cuh"
 #include "hashing/cuda/table.cuh"
 
 namespace ks::hashing {
 
-// Adds to cells of type V, which is unsigned, f32 or f64. The first cells that a block meets get a partial sum in
-// shared memory; a frequent key is all but sure to be among them, and so costs one global atomic for each block.
-template <class V> struct Adder {
+enum Reduce { LAST, FIRST, SUM, MINIMUM, MAXIMUM, ERASE, ASSIGN_IDS };
+
+template <class V> constexpr bool is_half = is_float<V> && sizeof(V) == 2;
+
+// Floats are added in float32 or float64.
+template <class V> __device__ __forceinline__ auto widen(Bits<V> bits) {
+  if constexpr (sizeof(V) == 8) return bit_cast<f64>(bits);
+  else return to_f32(bit_cast<V>(bits));
+}
+
+// A sum that is NaN has all bits set but the sign.
+template <class V, class Wide> __device__ __forceinline__ Bits<V> narrow(Wide sum) {
+  if (sum != sum) return Bits<V>(~SIGN_BIT<V>);
+  if constexpr (sizeof(V) == 8) return bit_cast<Bits<V>>(sum);
+  else return bit_cast<Bits<V>>(from_f32<V>(sum));
+}
+
+// Returns a sort key under which the better value is the smaller.
+template <class V, Reduce REDUCE> __device__ __forceinline__ Bits<V> merit(Bits<V> bits) {
+  return REDUCE == MINIMUM ? ordered<V>(bits) : Bits<V>(~ordered<V>(bits));
+}
+
+// Says whether other bits are equal to these, as they are for a zero or a NaN.
+template <class V> __device__ __forceinline__ bool has_twins(Bits<V> bits) {
+  Bits<V> magnitude = bits & Bits<V>(~SIGN_BIT<V>);
+  return is_float<V> && (magnitude == 0 || magnitude > INFINITY_BITS<V>);
+}
+
+// Adds to cells of type V, which is unsigned, f32 or f64.
+template <class V> struct Adding {
   using Value = Bits<V>;
-  using Sum = Conditional<sizeof(V) < 4, u32, V>;
-  static constexpr int SIZE = 1 << PARTIAL_SUM_BITS;
+  using Partial = Conditional<sizeof(V) < 4, u32, V>;
 
-  u64 cells[SIZE];
-  Sum sums[SIZE];
+  static __device__ Partial partial_of(Value bits) { return bit_cast<V>(bits); }
+  static __device__ void add_to_block(Partial* sum, Partial addend) { atomicAdd(sum, addend); }
 
-  __device__ void start() {
-    for (int entry = threadIdx.x; entry < SIZE; entry += blockDim.x) cells[entry] = 0, sums[entry] = 0;
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ void add(Value* cell, Value bits) {
-    Sum addend = bit_cast<V>(bits);
-    u64 address = reinterpret_cast<u64>(cell);
-    u32 home = u32(address) * 0x9e3779b1u >> (32 - PARTIAL_SUM_BITS);
-    for (int way = 0; way < 2; ++way) {
-      u64 owner = *static_cast<volatile u64*>(cells + (home ^ way));
-      if (!owner) owner = atomicCAS(cells + (home ^ way), 0ull, address);
-      if (!owner || owner == address) return void(atomicAdd(sums + (home ^ way), addend));
-    }
-    add_to_table(cell, addend);
-  }
-
-  __device__ void finish() {
-    __syncthreads();
-    for (int entry = threadIdx.x; entry < SIZE; entry += blockDim.x)
-      if (cells[entry]) add_to_table(reinterpret_cast<Value*>(cells[entry]), sums[entry]);
-  }
-
-  static __device__ __forceinline__ void add_to_table(Value* cell, Sum addend) {
+  static __device__ __forceinline__ void add_to_table(Value* cell, Partial addend) {
     if (addend == 0) return;
     if constexpr (sizeof(V) < 4) {
       atomic_update(cell, [&](Value old) { return Value(old + addend); });
@@ -51,5 +55,53 @@ template <class V> struct Adder {
     }
   }
 };
+
+// Keeps the best in cells of type V, of values that have no twins. A partial result is the complement of a merit.
+template <class V, Reduce REDUCE> struct Comparing {
+  using Value = Bits<V>;
+  using Partial = Conditional<sizeof(V) < 4, u32, Value>;
+
+  static __device__ Partial partial_of(Value bits) { return Value(~merit<V, REDUCE>(bits)); }
+  static __device__ void add_to_block(Partial* best, Partial offered) { atomicMax(best, offered); }
+
+  static __device__ __forceinline__ void add_to_table(Value* cell, Partial offered) {
+    Value value = from_ordered<V>(REDUCE == MINIMUM ? ~offered : offered);
+    atomic_update(cell, [&](Value old) { return offered > partial_of(old) ? value : old; });
+  }
+};
+
+// The first cells that a block meets get a partial result in shared memory. A frequent key is all but sure to be among
+// them, and so costs one global atomic for each block.
+template <class Rule> struct Combiner : Rule {
+  using Value = typename Rule::Value;
+  static constexpr int SIZE = 1 << PARTIAL_SUM_BITS;
+
+  u64 cells[SIZE];
+  typename Rule::Partial partials[SIZE];
+
+  __device__ void start() {
+    for (int entry = threadIdx.x; entry < SIZE; entry += blockDim.x) cells[entry] = 0, partials[entry] = 0;
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void add(Value* cell, Value bits) {
+    u64 address = reinterpret_cast<u64>(cell);
+    u32 home = u32(address) * 0x9e3779b1u >> (32 - PARTIAL_SUM_BITS);
+    for (int way = 0; way < 2; ++way) {
+      u64 owner = *static_cast<volatile u64*>(cells + (home ^ way));
+      if (!owner) owner = atomicCAS(cells + (home ^ way), 0ull, address);
+      if (!owner || owner == address) return Rule::add_to_block(partials + (home ^ way), Rule::partial_of(bits));
+    }
+    Rule::add_to_table(cell, Rule::partial_of(bits));
+  }
+
+  __device__ void finish() {
+    __syncthreads();
+    for (int entry = threadIdx.x; entry < SIZE; entry += blockDim.x)
+      if (cells[entry]) Rule::add_to_table(reinterpret_cast<Value*>(cells[entry]), partials[entry]);
+  }
+};
+
+template <class V> using Adder = Combiner<Adding<V>>;
 
 }  // namespace ks::hashing

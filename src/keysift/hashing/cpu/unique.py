@@ -1,0 +1,262 @@
+"""`unique` on the CPU: each thread factorizes a chunk of the batch, and the chunks' distinct keys are then merged.
+
+A chunk's distinct keys are its **entries**. They are numbered from the chunk's first position on, so that entries and
+positions are in the same order. To merge them, each thread factorizes the entries in its range of tags.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keysift.core.operation import Buffer
+from keysift.cpu import jit, pool
+from keysift.cpu.intrinsics import copy_bytes, fetch_and_add, leading_zeros, prefetch
+from keysift.cpu.memory import read, write
+from keysift.hashing import ops
+from keysift.hashing.cpu import table as t
+from keysift.hashing.tuning import CPU_AHEAD as AHEAD
+from keysift.hashing.tuning import CPU_BLOCK as BLOCK
+from keysift.hashing.tuning import CPU_CACHED_SLOTS, CPU_FIRST_SLOTS, CPU_UNIQUE_GRAIN
+
+Array = Any
+_LONGEST_CHUNK = 1 << 29
+"""Ids within a chunk, or within a range of tags, must fit in 31 bits."""
+TAG, FIRST, LEADER, COUNT = range(4)
+"""An entry has a tag, a first position, the entry of its key's first chunk if that is another, and a count."""
+
+
+class Job(NamedTuple):
+    """Has the addresses of the batch and of the outputs, which may be 0."""
+
+    batch: int
+    size: int
+    seed: int
+    key_width: int
+    key_size: int
+    key_infinity: int
+    keys: int
+    index: int
+    inverse: int
+    counts: int
+    id_size: int
+
+
+class Block(NamedTuple):
+    """Holds the keys that are being numbered."""
+
+    tags: Array
+    offsets: Array
+    numbers: Array
+    missed: Array
+    entries: Array
+
+
+@jit.helper
+def _slots_for(count: int, seen: int, left: int) -> Any:
+    """Returns a set's next size. A small one stays sparse, since a collision is a branch that is mispredicted."""
+    wanted = min((16 if 8 * count > 7 * seen else 2) * count, count + left) + BLOCK
+    return 1 << 64 - leading_zeros(np.uint64(max(2 * wanted, min(16 * wanted, CPU_CACHED_SLOTS)) - 1))
+
+
+@jit.helper
+def _home(tag: int, slots: Array) -> Any:
+    return np.uint64(tag >> 32) & np.uint64(len(slots) - 1)
+
+
+@jit.helper
+def _owner(tag: int, parts: int) -> int:
+    return (tag >> 1 & 0x7FFF) * parts >> 15
+
+
+@jit.helper
+def _enter(slots: Array, tags: Array, count: int) -> None:
+    """Fills an empty set. A slot holds one more than an id, below as many bits of the tag as fit."""
+    last = len(slots) - 1
+    for number in range(count):
+        prefetch(slots, _home(tags[min(number + AHEAD, count - 1)], slots))
+        slot = _home(tags[number], slots)
+        while slots[slot]:
+            slot = np.uint64(slot + np.uint64(1)) & np.uint64(last)
+        slots[slot] = tags[number] & ~last | number + 1
+
+
+@jit.helper
+def _look_at_homes(slots: Array, tags: Array, count: int, block: Block, length: int, far: bool) -> int:
+    """Numbers the tags that are in their home slots, with no branch. Lists the others, and returns how many."""
+    last, missed = len(slots) - 1, 0
+    for k in range(length):
+        if far:
+            prefetch(slots, _home(block.tags[k + AHEAD], slots))
+        tag = block.tags[k]
+        number = np.uint64((slots[_home(tag, slots)] ^ tag & ~last & 0xFFFFFFFF) - 1)
+        number = number if number < np.uint64(count) else np.uint64(0)
+        block.numbers[k], block.missed[np.uint64(missed)] = number, k
+        missed += tags[number] != tag
+    return missed
+
+
+@jit.helper
+def _number(job: Job, slots: Array, tags: Array, firsts: Array, count: int, block: Block, length: int, at: int) -> int:
+    """Numbers a block's tags, whose positions are `at + block.offsets`. Returns the new count."""
+    last, wide, missed = len(slots) - 1, t.is_wide(job), length
+    if wide or count == 0:
+        for k in range(length):
+            block.missed[k] = k
+            prefetch(slots, _home(block.tags[k], slots))
+    elif len(slots) > CPU_CACHED_SLOTS:
+        missed = _look_at_homes(slots, tags, count, block, length, True)
+    else:
+        missed = _look_at_homes(slots, tags, count, block, length, False)
+    for turn in range(missed):
+        k = np.uint64(block.missed[turn])
+        tag, position = block.tags[k], at + block.offsets[k]
+        slot, bits = _home(tag, slots), tag & ~last & 0xFFFFFFFF
+        while True:
+            if slots[slot] == 0:
+                number = np.uint64(count)
+                tags[number], firsts[number], slots[slot] = tag, position, bits | count + 1
+                count += 1
+                break
+            number = np.uint64((slots[slot] ^ bits) - 1)
+            found = number < np.uint64(last) and tags[number] == tag
+            if found and (not wide or _same_keys(job, position, firsts[number])):
+                break
+            slot = np.uint64(slot + np.uint64(1)) & np.uint64(last)
+        block.numbers[k] = number
+    return count
+
+
+@jit.helper
+def _same_keys(job: Job, first: int, second: int) -> Any:
+    return t.same_key(job, t.key_at(job, job.batch, first), t.key_at(job, job.batch, second))
+
+
+@jit.helper
+def _store_key(job: Job, number: int, position: int) -> None:
+    t.copy_key(job, t.key_at(job, job.keys, number), t.key_at(job, job.batch, position))
+    if job.index:
+        write(job.index, number, job.id_size, position)
+
+
+@jit.parallel
+def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, merging: bool) -> None:
+    """Lists a chunk's entries, and gives its positions their numbers there. A sole chunk writes the outputs at once.
+
+    When `merging`, it gives the entries in a range of tags their leaders instead, but for those that lead.
+    """
+    begin, end = t.share(job.size, part, parts)
+    total, counted = 0 if merging else end - begin, job.counts != 0 and not merging
+    for chunk in range(parts if merging else 0):
+        at = t.share(job.size, chunk, parts)[0]
+        for entry in range(at, at + lengths[chunk, 0]):
+            total += _owner(entries[TAG, entry], parts) == part
+    tags = np.empty(total, np.int64) if merging else entries[TAG, begin:end]
+    firsts = np.empty(total, np.int64) if merging else entries[FIRST, begin:end]
+    leaders, counts = np.empty(total if merging else 0, np.int64), entries[min(COUNT, len(entries) - 1), begin:end]
+    rows = np.empty((5, BLOCK + AHEAD), np.int64)
+    block = Block(rows[0], rows[1], rows[2], rows[3], rows[4])
+    for k in range(BLOCK):
+        block.offsets[k] = k
+    slots = np.zeros(min(CPU_FIRST_SLOTS, _slots_for(total, 0, 0)), np.uint32)
+    count = seen = 0
+    for chunk in range(parts) if merging else range(part, part + 1):
+        at, stop = t.share(job.size, chunk, parts)
+        stop = at + lengths[chunk, 0] if merging else stop
+        while at < stop:
+            if merging:
+                length = 0
+                while at < stop and length < BLOCK:
+                    block.tags[length], block.entries[length] = entries[TAG, at], at
+                    length += _owner(entries[TAG, at], parts) == part
+                    at += 1
+                for k in range(length if t.is_wide(job) else 0):
+                    block.offsets[k] = entries[FIRST, block.entries[k]]
+            else:
+                length = min(BLOCK, stop - at)
+                t.hash_keys(job, t.key_at(job, job.batch, at), block.tags, length)
+                at += length
+            if (count + length) * (8 if len(slots) < CPU_CACHED_SLOTS else 2) > len(slots):
+                slots = np.zeros(max(2 * len(slots), _slots_for(count, seen, total - seen)), np.uint32)
+                _enter(slots, tags, count)
+            old, count = count, _number(job, slots, tags, firsts, count, block, length, 0 if merging else at - length)
+            seen += length
+            if merging:
+                for k in range(length):
+                    if block.numbers[k] == old:
+                        leaders[old] = block.entries[k]
+                        old += 1
+                    else:
+                        entries[LEADER, block.entries[k]] = leaders[block.numbers[k]]
+                continue
+            if job.inverse and job.id_size == 8:
+                copy_bytes(job.inverse + 8 * (at - length), block.numbers.ctypes.data, 8 * length)
+            elif job.inverse:
+                for k in range(length):
+                    write(job.inverse, at - length + k, 4, block.numbers[k])
+            if counted:
+                for number in range(old, count):
+                    counts[number] = 0
+                for k in range(length):
+                    counts[np.uint64(block.numbers[k])] += 1
+    if merging:
+        return
+    lengths[part, 0] = lengths[part, 1] = count
+    for number in range(count):
+        if parts > 1:
+            entries[LEADER, begin + number] = t.NONE
+            continue
+        _store_key(job, number, firsts[number])
+        if counted:
+            write(job.counts, number, job.id_size, counts[number])
+
+
+@jit.parallel
+def renumber(part: int, parts: int, job: Job, entries: Array, lengths: Array, step: int) -> None:
+    """Takes one of the four steps after merging. The id of an entry replaces its tag."""
+    begin, end = t.share(job.size, part, parts)
+    own, ids, leaders = range(begin, begin + lengths[part, 0]), entries[TAG], entries[LEADER]
+    if step == 0:
+        for entry in own:
+            lengths[part, 1] -= leaders[entry] != t.NONE
+    elif step == 1:
+        number = 0
+        for chunk in range(part):
+            number += lengths[chunk, 1]
+        for entry in own:
+            if leaders[entry] == t.NONE:
+                _store_key(job, number, entries[FIRST, entry])
+                ids[entry] = number
+                number += 1
+    elif step == 2:
+        for entry in own:
+            if leaders[entry] != t.NONE:
+                ids[entry] = ids[leaders[entry]]
+                if job.counts:
+                    fetch_and_add(entries[COUNT], leaders[entry], entries[COUNT, entry])
+        for i in range(begin, end if job.inverse and part else begin):
+            write(job.inverse, i, job.id_size, ids[begin + read(job.inverse, i, job.id_size)])
+    else:
+        for entry in own:
+            if leaders[entry] == t.NONE:
+                write(job.counts, ids[entry], job.id_size, entries[COUNT, entry])
+
+
+def unique(
+    options: ops.UniqueOptions, keys: Buffer, distinct: Buffer, index: Buffer | None, inverse: Buffer | None,
+    counts: Buffer | None, found: Buffer, seed: int,
+) -> None:  # fmt: skip
+    schema, width = options.schema, options.schema.key_width
+    n = keys.size // width
+    outputs = [buffer.address if buffer else 0 for buffer in (distinct, index, inverse, counts)]
+    job = Job(keys.address, n, seed, width, schema.key.size, schema.key.infinity_bits, *outputs, schema.value.size)
+    parts = max(pool.parts_for(n, CPU_UNIQUE_GRAIN), 1 + n // _LONGEST_CHUNK)
+    entries = np.empty((4 if counts else 3 if parts > 1 else 2, n), np.int64)
+    lengths = np.empty((parts, 16), np.int64)  # A chunk counts its entries, and those that lead, in a line of its own.
+    pool.run(factorize, parts, job, entries, lengths, False)
+    if parts > 1:
+        pool.run(factorize, parts, job, entries, lengths, True)
+        for step in range(4 if counts else 3):
+            pool.run(renumber, parts, job, entries, lengths, step)
+    found.numbers[0] = lengths[0, 1] if parts == 1 else lengths[:, 1].sum()
