@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import keysift as ks
-from benchmarks import harness, topk_peers
+from benchmarks import harness, neighbours, topk_peers
 from benchmarks.drivers import PLAIN
 from benchmarks.harness import LIMIT, OURS, Case, Result
 from benchmarks.topk_peers import Shape
@@ -160,21 +160,32 @@ def eager():
 def check_dense(result, scores):
     """Checks against a stable sort, a few rows at a time to spare memory."""
     rows, k = max(1, 2**26 // scores.shape[1]), result.values.shape[1]
-    for part, *ours in zip(scores.split(rows), *(array.split(rows) for array in result), strict=True):
-        assert all(map(torch.equal, ours, (array[:, :k] for array in part.sort(descending=True, stable=True))))
+    for part, values, indices in zip(scores.split(rows), *(array.split(rows) for array in result), strict=True):
+        expected = part.sort(descending=True, stable=True)
+        assert torch.equal(values, expected.values[:, :k])
+        assert torch.equal(indices.long(), expected.indices[:, :k])
+
+
+def _dense_inputs(shape):
+    copies = harness.copies_past_l2(shape.rows * shape.length * shape.dtype.itemsize)
+    return [torch.randn(shape.rows, shape.length, dtype=shape.dtype, device="cuda") for _ in range(copies)]
 
 
 def dense(shape, in_order=True):
-    """Where the peers need not sort their winners, keysift still does: it has no other way."""
-    rows, length, k, dtype, _ = shape
-    copies = harness.copies_past_l2(rows * length * dtype.itemsize)
-    inputs = [torch.randn(rows, length, dtype=dtype, device="cuda") for _ in range(copies)]
+    """Indices are int32, as the vendors' are."""
+    rows, length, k, _, _ = shape
+    inputs = _dense_inputs(shape)
+    copies = len(inputs)
 
     def in_turn(topk, **options):
         return harness.gpu_time([partial(topk, scores, k, **options) for scores in inputs])
 
-    check_dense(best := ks.topk(inputs[0], k), inputs[0])
-    result = Result({OURS: in_turn(ks.topk)})
+    check_dense(best := ks.topk(inputs[0], k, index_dtype=torch.int32), inputs[0])
+    if not in_order:
+        indices, order = best.indices.sort()
+        unsorted = ks.topk(inputs[0], k, sorted=False, index_dtype=torch.int32)
+        assert all(map(torch.equal, unsorted, (best.values.gather(1, order), indices)))
+    result = Result({OURS: in_turn(ks.topk, sorted=in_order, index_dtype=torch.int32)})
     topk_peers.add_to(result, shape, torch.arange(rows + 1, device="cuda") * length, inputs, best.values, in_order)
     result.beside("torch.topk", partial(in_turn, torch.topk, sorted=in_order))
     if k == length:
@@ -209,6 +220,18 @@ def graph_orders(make_row_ptr, shape):
     groups = _groups(row_ptr)
     select = partial(ks.segment_topk, row_ptr, k=shape.k)
     return orders(select, lambda result, scores: check(result, groups, scores), groups.shape)
+
+
+def hard_scores(shape, kind):
+    """Times scores that defeat a running threshold, or rows that end early, against plain Gaussian ones."""
+    usual = _dense_inputs(shape)[0]
+    lengths = torch.randint(shape.k, shape.length, (shape.rows,), device="cuda") if kind == "random lengths" else None
+    scores = usual.mul(2).round() if kind == "ties" else usual.sort().values if kind == "ascending" else usual
+    call = partial(ks.topk, k=shape.k, index_dtype=torch.int32)
+    past_end = lengths is not None and torch.arange(shape.length, device="cuda") >= lengths[:, None]
+    check_dense(call(scores, lengths=lengths), scores if lengths is None else scores.masked_fill(past_end, -math.inf))
+    times = {OURS: partial(call, scores, lengths=lengths), LIMIT: partial(call, usual)}
+    return Result({name: harness.gpu_time(timed) for name, timed in times.items()})
 
 
 def dense_orders(shape):
@@ -259,6 +282,10 @@ def cases():
             yield Case(f"topk, {group}, {_title(shape)}", partial(dense, shape))
     for shape in SPARSE_ATTENTION:
         yield Case(f"topk in any order, {_title(shape)}", partial(dense, shape, in_order=False))
+    for kind in "ties", "ascending", "random lengths":
+        shape = SPARSE_ATTENTION[0]
+        yield Case(f"topk of {kind} (limit: Gaussian scores), {_title(shape)}", partial(hard_scores, shape, kind))
+    yield from neighbours.cases(pareto)
     tiny = Shape(320, 64, 4, csr=True)
     yield Case("segment_topk, 320 Poisson(12) rows, k=4", partial(graph, poisson, tiny, with_vendors=False))
     yield Case("segment_topk, 320 Poisson(12) rows, k=4, eager", eager)

@@ -29,6 +29,7 @@ JOBS = {
         ("top-k, short rows", "selection", r"topk, short rows, .*|segment_topk, \dM Poisson.*"),
         ("top-k, rows of very unequal length", "selection", r"segment_topk, (2M Pareto|32,768 rows).*"),
         ("top-k of a whole row", "selection", r"topk, a whole row, .*"),
+        ("uniform neighbour sampling", "selection", r"segment_sample, 15 of each of 1M .*"),
         ("sample, top-k and top-p", "sampling", r"probs, (mixed )?k.*"),
         ("sample, top-p alone or no filter", "sampling", r"(flat |equal )?probs, (p=|no filter).*"),
         ("sample from logits", "sampling", r"\w+ logits, .*"),

@@ -26,27 +26,36 @@ def topk(draw):
     k, rows = draw.log("k", 1, length), draw.note("rows", size // length)
     scores = random_data((rows, length), dtype, draw.device, draw.choice("pattern", PATTERNS))
 
+    in_order, index_dtype = not draw.flag("unsorted", 0.3), torch.int32 if draw.flag("int32", 0.3) else None
+
     def check(result, ours):
-        values, indices = wide(scores).sort(descending=largest, stable=True)
-        assert_equal(result[0], values[:, :k], "values")
+        values, indices = (each[:, :k] for each in wide(scores).sort(descending=largest, stable=True))
+        found = result[0]
+        if ours and not in_order:
+            indices, order = indices.sort()
+            values = values.gather(1, order)
+        elif not in_order:
+            found = wide(as_tensor(found)).sort(descending=largest).values
+        assert_equal(found, values, "values")
         if ours:
-            assert_equal(result[1], indices[:, :k], "indices")
+            assert_equal(result[1], indices, "indices")
 
     def with_numpy(scores):
         keys = reverse(scores) if largest else scores
         best = np.argpartition(keys, k - 1)[:, :k]
-        indices = np.take_along_axis(best, np.argsort(np.take_along_axis(keys, best, 1)), 1)
+        indices = np.take_along_axis(best, np.argsort(np.take_along_axis(keys, best, 1)), 1) if in_order else best
         return np.take_along_axis(scores, indices, 1), indices
 
     peers = {
-        "torch.topk": lambda scores: plain(scores).topk(k, largest=largest),
+        "torch.topk": lambda scores: plain(scores).topk(k, largest=largest, sorted=in_order),
         "torch.sort": lambda scores: [each[:, :k] for each in plain(scores).sort(descending=largest)],
     }
     if k == 1:
         peers["torch.max"] = lambda scores: (torch.max if largest else torch.min)(plain(scores), 1, keepdim=True)
     if numpy_holds(draw, dtype):
         peers["NumPy"] = in_numpy(with_numpy)
-    return Job((scores,), lambda scores: ks.topk(scores, k, largest=largest), peers, check)
+    options = {"largest": largest, "sorted": in_order, "index_dtype": index_dtype}
+    return Job((scores,), lambda scores: ks.topk(scores, k, **options), peers, check)
 
 
 def row_lengths(draw, size):
@@ -196,4 +205,49 @@ def group_topk_mask(draw):
     return ragged(draw, ks.group_topk_mask, grouped=True, masked=True)
 
 
-OPERATIONS = (topk, topk, topk, segment_topk, segment_topk, segment_topk_mask, group_topk, group_topk_mask)
+def segment_sample(draw):
+    """Without replacement, the plain way is a top-k of random keys."""
+    lengths = row_lengths(draw, max(2, draw.size("edges")))
+    row_ptr, edges = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), int(lengths.sum())
+    k, replace = draw.log("k", 1, min(int(lengths.max()), draw.max_size // len(lengths))), draw.flag("replace", 0.3)
+    weights = torch.rand(edges, device=draw.device) + 0.1 if draw.flag("weighted") else None
+
+    def in_torch(row_ptr, weights):
+        starts, ends = row_ptr[:-1, None], row_ptr[1:, None]
+        if replace:
+            shares = torch.rand(len(starts), k, dtype=torch.float64, device=draw.device)
+            if weights is None:
+                return (starts + (shares * (ends - starts)).long()).where(ends > starts, -1)
+            sums = torch.nn.functional.pad(weights.cumsum(0, dtype=torch.float64), (1, 0))
+            places = torch.searchsorted(sums, sums[starts] + shares * (sums[ends] - sums[starts]), right=True) - 1
+            return places.clamp(starts, ends - 1).where(ends > starts, -1)
+        keys = torch.empty(edges, device=draw.device).exponential_()
+        order = (keys if weights is None else keys / weights).argsort()
+        order = order[torch.searchsorted(row_ptr[1:], order, right=True, out_int32=True).argsort(stable=True)]
+        slots = starts + torch.arange(k, device=draw.device)
+        return order[slots.clamp(max=edges - 1)].where(slots < ends, -1)
+
+    def check(result, ours):
+        valid = (0 if replace else 1) * torch.arange(k, device=draw.device) < lengths[:, None]
+        assert_equal((result >= row_ptr[:-1, None]) & (result < row_ptr[1:, None]), valid, "positions in their rows")
+        assert (
+            replace or ((result if ours else result.where(valid, edges).sort().values).diff() > 0)[valid[:, 1:]].all()
+        )
+
+    def ours(row_ptr, weights):
+        return ks.segment_sample(row_ptr, k, weights=weights, replace=replace, seed=1, check=False)
+
+    return Job((row_ptr, weights), ours, {"PyTorch": in_torch}, check)
+
+
+OPERATIONS = (
+    topk,
+    topk,
+    topk,
+    segment_topk,
+    segment_topk,
+    segment_topk_mask,
+    group_topk,
+    group_topk_mask,
+    segment_sample,
+)

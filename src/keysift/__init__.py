@@ -15,7 +15,7 @@ from keysift.merging import Merged, merge, merge_by_key
 from keysift.packing import pack, unpack
 from keysift.queueing import Popped, PriorityQueue
 from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
-from keysift.selection import TopK, group_topk, group_topk_mask, segment_topk, segment_topk_mask, topk
+from keysift.selection import TopK, group_topk, group_topk_mask, segment_sample, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save
 from keysift.storage.pickles import rebuild as _rebuild
 
@@ -41,6 +41,7 @@ __all__ = [
     "sample",
     "sample_logits",
     "save",
+    "segment_sample",
     "segment_topk",
     "segment_topk_mask",
     "topk",

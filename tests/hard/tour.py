@@ -92,6 +92,14 @@ def selection(array, rng):
             ks.segment_topk(pointers if k == 4 else pointers[:12], scores, k, check=False)
         ks.segment_topk(pointers[:9], scores[:3000], 4, check=False)
         ks.segment_topk_mask(pointers, scores, 4, check=False)
+        wanted = array(rng.integers(-3, len(pointers) + 3, 40))
+        ks.segment_topk(pointers, scores, 4, rows=wanted, sorted=False, check=False)
+        for k, weights, replace in (4, None, False), (70, None, False), (4, scores, False), (4, scores, True):
+            ks.segment_sample(pointers, k, rows=wanted, weights=weights, replace=replace, seed=1, check=False)
+    ks.segment_topk(array(np.arange(1500) * 60 + 1), scores, 4)
+    ks.segment_topk_mask(array(np.arange(1500) * 60 + 1), scores, 4)
+    for k in 300, 20_000:
+        ks.topk(array(random_values(rng, (3, 20_001), "f2")), k, lengths=array([-5, 9000, 2**40]))
     ks.segment_topk(array([0, row_ptr[-1]]), scores, 6000)
     ks.group_topk(array(rng.integers(-5, 400, 9000)), scores[:9000], 4, 300, check=False)
 

@@ -51,6 +51,13 @@ FUNCTIONS = {
     "group_topk": (lambda ids, scores: ks.group_topk(ids, scores, 2, 9, largest=False), groups),
     "group_topk_mask": (lambda ids, scores: ks.group_topk_mask(ids, scores, 2, 9), groups),
     "topk": (lambda scores: ks.topk(scores, 5), lambda rng, n: [floats(rng, 3, n)]),
+    "topk_options": (
+        lambda scores, ends: ks.topk(scores[:, 1:], 5, dim=1, sorted=False, lengths=ends, index_dtype="int32"),
+        lambda rng, n: [floats(rng, 3, n + 1, 2), rng.integers(0, n, (3, 2), np.int32)],
+    ),
+    "segment_topk_rows": (lambda row_ptr, scores: ks.segment_topk(row_ptr, scores, 3, rows=row_ptr % 2 - 1), rows),
+    "segment_sample": (lambda row_ptr, _: ks.segment_sample(row_ptr, 3, seed=7, offset=row_ptr[1:]), rows),
+    "segment_sample_weights": (lambda row_ptr, x: ks.segment_sample(row_ptr, 4, weights=x, seed=row_ptr[1:]), rows),
     "sample": (lambda x, k, step: ks.sample(abs(x), k, 0.9, seed=7, offset=step), logits),
     "sample_logits": (lambda x, k, step: ks.sample_logits(x, 20, seed=k, offset=step, logprobs="raw"), logits),
     "filter_probs": (lambda x, k, _: ks.filter_probs(abs(x), k, min_p=0.1), logits),

@@ -17,16 +17,10 @@ from tests.integration.test_jax import assert_as_numpy, functional_step, immutab
 
 def assert_as_loop(backend, function, elements, axes):
     """Maps `function` over the arguments whose axis is not `None`. For the others it takes the first element's."""
-    elements = [
-        [
-            np.asarray(first if axis is None else array)
-            for array, first, axis in zip(each, elements[0], axes, strict=True)
-        ]
-        for each in elements
-    ]
-    columns = zip(zip(*elements, strict=True), axes, strict=True)
-    inputs = [arrays[0] if axis is None else np.stack(arrays, axis) for arrays, axis in columns]
-    expected = stacked([function(*arrays) for arrays in elements])
+    pairs = list(zip(zip(*elements, strict=True), axes, strict=True))
+    inputs = [np.asarray(arrays[0]) if axis is None else np.stack(arrays, axis) for arrays, axis in pairs]
+    columns = [[arrays[0]] * len(arrays) if axis is None else arrays for arrays, axis in pairs]
+    expected = stacked([function(*map(np.asarray, arrays)) for arrays in zip(*columns, strict=True)])
     assert_as_numpy(backend, jax.jit(jax.vmap(function, axes))(*inputs), expected)
 
 
@@ -61,6 +55,22 @@ def test_batches_of_batches_and_of_nothing(jax_backend, rng):
     nested = jax.vmap(jax.vmap(best, (None, 0)), (0, None))
     assert_as_numpy(jax_backend, nested(row_ptrs, scores), expected)
     assert_as_numpy(jax_backend, nested(row_ptrs[:0], scores), jax.tree.map(lambda leaf: leaf[:0], expected))
+
+
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_joined_graphs_keep_to_their_own_scores(jax_backend, rng, monkeypatch, heads):
+    """Unchecked bounds may lie outside a graph's scores, and must not reach its neighbours'."""
+    monkeypatch.setattr(on_cpu, "batched", None)
+
+    def best(row_ptr, scores):
+        mask = ks.segment_topk_mask(row_ptr, scores, row_ptr[1:] % 5, check=False)
+        return ks.segment_topk(row_ptr, scores, 3, check=False), mask
+
+    larger = [] if jax_backend.name == "jax_cpu" else [(3, 1, 0), (5, 300, 20_000), (2, 3, 300_000), (200, 40, 500)]
+    for size, rows, edges in (7, 12, 300), *larger:
+        bounds = np.sort(rng.integers(-20, edges + 20, (size, rows + 1), np.int32))
+        for axes in (0, 0), (None, 0):
+            assert_as_loop(jax_backend, best, zip(bounds, floats(rng, size, edges, *heads), strict=True), axes)
 
 
 def calls_in(function, *arguments):
@@ -130,7 +140,7 @@ def test_a_batch_too_long_for_one_grid_goes_in_waves(jax_backend, rng, monkeypat
     if size == 5:
         monkeypatch.setattr(batching, "_MAX_PLANES", 2)
     scores = floats(rng, size, 7)
-    values = jax.vmap(lambda row: ks.segment_topk([0, 7], row, 3).values[0])(scores)
+    values = jax.vmap(lambda row: ks.segment_topk([0, 7], row, 3, rows=[0]).values[0])(scores)
     assert_as_numpy(jax_backend, values, -np.sort(-scores)[:, :3])
 
 

@@ -15,9 +15,9 @@ def winners(members, scores, k, largest):
     return [row[np.argsort(order[row], kind="stable")[: max(k, 0)]] for row, k in zip(members, each_k, strict=True)]
 
 
-def expected_topk(members, scores, k, largest=True):
+def expected_topk(members, scores, k, largest=True, in_order=True):
     if scores.ndim == 2:
-        of_heads = [expected_topk(members, head, k, largest) for head in scores.T]
+        of_heads = [expected_topk(members, head, k, largest, in_order) for head in scores.T]
         return tuple(np.stack(arrays, -1) for arrays in zip(*of_heads, strict=True))
     low, high = (
         (-np.inf, np.inf) if scores.dtype in FLOATS else (np.iinfo(scores.dtype).min, np.iinfo(scores.dtype).max)
@@ -25,7 +25,8 @@ def expected_topk(members, scores, k, largest=True):
     values = np.full((len(members), k), low if largest else high, scores.dtype)
     indices = np.full((len(members), k), -1)
     for row, best in enumerate(winners(members, scores, k, largest)):
-        values[row, : best.size], indices[row, : best.size] = scores[best], best
+        listed = best if in_order else np.sort(best)
+        values[row, : best.size], indices[row, : best.size] = scores[listed], listed
     return values, indices
 
 
@@ -67,10 +68,16 @@ def check_segment_mask(backend, row_ptr, scores, k, largest=True):
     backend.assert_same(mask, expected_mask(segments(row_ptr), scores, k, largest))
 
 
-def check_dense(backend, scores, k, largest=True):
-    row_ptr = np.arange(np.prod(scores.shape[:-1], dtype=int) + 1) * scores.shape[-1]
-    values, indices = expected_topk(segments(row_ptr), scores.reshape(-1), k, largest)
-    indices = np.where(indices < 0, -1, indices - row_ptr[:-1, None])
+def expected_dense(scores, k, largest=True, in_order=True, lengths=None):
+    members = segments(row_ptr := np.arange(np.prod(scores.shape[:-1], dtype=int) + 1) * scores.shape[-1])
+    if lengths is not None:
+        members = [row[: max(length, 0)] for row, length in zip(members, lengths.ravel(), strict=True)]
+    values, indices = expected_topk(members, scores.reshape(-1), k, largest, in_order)
     shape = (*scores.shape[:-1], k)
-    result = ks.topk(backend.array(scores), k, largest=largest)
-    assert_topk(backend, result, (values.reshape(shape), indices.reshape(shape)))
+    return values.reshape(shape), np.where(indices < 0, -1, indices - row_ptr[:-1, None]).reshape(shape)
+
+
+def check_dense(backend, scores, k, largest=True, in_order=True, lengths=None):
+    given = None if lengths is None else backend.array(lengths)
+    result = ks.topk(backend.array(scores), k, largest=largest, sorted=in_order, lengths=given)
+    assert_topk(backend, result, expected_dense(scores, k, largest, in_order, lengths))

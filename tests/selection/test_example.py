@@ -1,4 +1,4 @@
-"""The sparsifying example and its reader of edge lists."""
+"""The two graph examples and their reader of edge lists."""
 
 import importlib
 import sys
@@ -104,3 +104,33 @@ def test_keeps_what_pandas_keeps(rng, tmp_path, monkeypatch, capsys, weighted):
     np.testing.assert_array_equal(np.loadtxt(tmp_path / "out"), expected.to_numpy())
     with pytest.raises(SystemExit, match="File exists"):
         main()
+
+
+def test_minibatches_are_subgraphs(torch_backend, rng):
+    example, (sources, targets) = importlib.import_module("neighbour_sampling"), 7 * rng.integers(300, size=(2, 700))
+    graph = example.build_graph(sources, targets, None, torch_backend.device)
+    sampler, seen = example.Sampler(graph, 8, [3, 2], seed=0), []
+    for _ in range(2):
+        sampler.sample(torch_backend.array(np.arange(5)))
+        nodes, *hops = map(torch_backend.numpy, (sampler.nodes, *sampler.hops))
+        names, found = torch_backend.numpy(graph.names)[nodes[nodes >= 0]], 5
+        assert nodes[:5].tolist() == [0, 1, 2, 3, 4]
+        for fanout, hop in zip([3, 2], hops, strict=True):
+            for name, ids in zip(names[:found], hop, strict=False):
+                neighbours, drawn = {*targets[sources == name], *sources[targets == name]}, set(names[ids[ids >= 0]])
+                assert drawn <= neighbours
+                assert len(drawn) == min(fanout, len(neighbours))
+            assert (hop[found:] == -1).all()
+            found = max(found, hop.max() + 1)
+        assert len(set(names)) == len(names) == found
+        seen.append(names.tolist())
+    assert seen[0] != seen[1]
+
+
+def test_neighbour_sampling_reads_weights(torch_backend, tmp_path, monkeypatch, capsys):
+    (tmp_path / "in.csv").write_text("from;to;weight\n5;6;1\n6;5;1\n6;7;0\n")
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "in.csv"), "--device", torch_backend.device])
+    importlib.import_module("neighbour_sampling").main()
+    output = capsys.readouterr().out
+    assert "3 nodes, 4 directed edges" in output
+    assert "3 nodes and 2 + 2 edges" in output

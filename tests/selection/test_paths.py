@@ -8,8 +8,8 @@ from keysift.core import dtypes
 from keysift.core.operation import Spec
 from keysift.cuda.plan import Plan
 from keysift.selection import tuning
-from keysift.selection.cuda import topk
-from keysift.selection.ops import GROUP_TOPK, ROW_TOPK, Options
+from keysift.selection.cuda import problem
+from keysift.selection.ops import DENSE_TOPK, GROUP_TOPK, ROW_SAMPLE, Options, SampleOptions
 from tests.backends import NUMBERS, random_values
 from tests.selection import oracle
 
@@ -168,7 +168,7 @@ def test_group_masks_and_heads(backend, rng, shape, dtype, id_dtype):
 @pytest.mark.smoke
 def test_wide_positions(gpu_backend, rng, monkeypatch):
     """The kernels for 2^31 scores and more, on few. Plans are cached, so no other test may use these shapes."""
-    monkeypatch.setattr(topk, "WIDE", 0)
+    monkeypatch.setattr(problem, "WIDE", 0)
     groups = rng.permutation(np.repeat(np.arange(301), [70_000, 5000, 900, *rng.integers(0, 40, 298)]))
     scores, members = PATTERNS["ties"](rng, groups.size), oracle.members_of(groups, 301)
     for k in (4, 4500):
@@ -196,6 +196,11 @@ def test_power_law_graph(backend, rng, on_cpu):
 
 def test_kernels_compile(offline_gpu):
     index, scores = dtypes.INT64, Spec((10**6,), dtypes.FLOAT32)
-    Plan(offline_gpu, ROW_TOPK, Options(4, True, index), None, Spec((10, 100), dtypes.BFLOAT16), None)
+    for shape, k in ((10, 100), 4), ((10, 30_000), 500), ((1, 30_000), 40_000):
+        Plan(offline_gpu, DENSE_TOPK, Options(k, True, index), Spec(shape, dtypes.BFLOAT16), None)
+    for k, weights in (4, None), (100, None), (4, scores):
+        options = SampleOptions(k, bool(weights), index)
+        Plan(offline_gpu, ROW_SAMPLE, options, Spec((9,), index), None, weights, None, None)
     Plan(offline_gpu, GROUP_TOPK, Options(10**4, True, index, 200), Spec(scores.shape, index), scores, None)
+    Plan(offline_gpu, DENSE_TOPK, Options(4, True, index), Spec((10**5, 64), dtypes.BFLOAT16), None)
     offline_gpu.assert_compiled_all("selection")

@@ -1,6 +1,7 @@
 """The tuned numbers of top-k. Those for the GPU were tuned on an NVIDIA H200; kernels see the `Final` ones."""
 
-from typing import Final
+import math
+from typing import Final, NamedTuple
 
 SHORT_KERNEL_THREADS: Final = 128
 WARP_KERNEL_THREADS: Final = 128
@@ -28,6 +29,57 @@ SHARES_PER_MULTIPROCESSOR = 64  # A warp takes a row longer than a piece only if
 FILLING_ROWS_PER_MULTIPROCESSOR = 16  # A warp to each row fills the GPU from here on.
 GRID_OVERHEAD: Final = 16384  # A block gets through this many keys in the time that a grid takes for a small row.
 
+CHUNKED_SCORES_OF_WANTED_ROWS = 2**22  # However few `rows` are wanted, there is room for the maxima of this many.
+
+NETWORK_ITEMS: Final = 16  # A lane of `network_rows` sorts this many keys at a time.
+NETWORK_K = 128
+NETWORK_SHORTEST_ROW = 20
+NETWORK_ROW_BYTES = 2048  # Warps are faster for longer rows,
+NETWORK_SMALL_K = 48  # though past this k the limit grows with it.
+NETWORK_SHARED_ROW_BYTES = 256  # From here on a row has at least two lanes, which spares the L1 cache.
+NETWORK_LANE_SCORES = 128  # A row gets a lane for each this many scores,
+NETWORK_THREADS_PER_MULTIPROCESSOR = 1024  # or more lanes, if that is needed to reach this many threads.
+NETWORK_ROWS_PER_MULTIPROCESSOR = 16
+
+STREAM_THREAD_BYTES: Final = 64
+STREAM_SAMPLES: Final = 8  # Each thread of `stream_rows` adds this many scores to the sample.
+STREAM_ROOM = 1.875  # A block holds at least this many candidates for each winner,
+STREAM_THREAD_ROOM = 8  # and this many for each thread.
+STREAM_STATIC_THREAD_BYTES = 24  # Its histogram and its scans need no more shared memory than this for each thread.
+STREAM_BUCKET: Final = 160  # With more candidates than this in a bucket, the merge sort is faster.
+STREAM_SMALL_K_ROW, STREAM_SMALL_K_ROWS_PER_MULTIPROCESSOR = 16384, 3  # A k that a warp can sort needs both.
+STREAM_ROWS_PER_MULTIPROCESSOR = 0.75  # With fewer rows, a block takes a whole one only
+STREAM_LONE_ROW_BYTES = 640 * 1024  # if it has at most this many bytes.
+
+
+class StreamShape(NamedTuple):
+    """A block of `stream_rows`, and the most that it suits. The first that suits a job is taken."""
+
+    threads: int
+    k: int
+    rows_each: float = math.inf  # These count the rows for each multiprocessor.
+    row_bytes: float = math.inf
+    stages: int = 2
+
+
+STREAM_SHAPES = [
+    StreamShape(128, 256, row_bytes=4096),
+    StreamShape(1024, 4096, rows_each=1),
+    StreamShape(512, 4096, rows_each=2),
+    StreamShape(128, 1100, row_bytes=2**15),
+    StreamShape(256, 2304, row_bytes=2**21),
+    StreamShape(512, 5632),
+]
+
+RADIX_SORTED_K = {1: 6000, 2: 2**14, 4: 2**18, 8: 2**23}  # By the scores' bytes, it beats the merge sort from here on.
+SORTED_WHOLE_RATIO = 3  # A row with at most this many scores for each winner is sorted whole.
+
+FLOYD_THREADS: Final = 64
+FLOYD_REGISTER_K = 64  # A thread makes at most this many uniform draws in registers.
+CDF_THREADS: Final = 256
+CDF_CHUNKS: Final = 8  # A thread sums at most this many chunks of weights.
+CDF_WARP_ROW: Final = 2048
+
 FEW_TASKS, FEW_EDGES, FEW_EDGES_PER_ROW = 32768, 65536, 512  # Up to here, balancing the work is not worth its launches.
 ROW_SEARCHES: Final = 4  # Each thread of `find_rows` runs this many binary searches at once.
 
@@ -36,3 +88,8 @@ CPU_GROUPING_PARTS = 8  # Each part reads all the group ids, so more parts gain 
 CPU_SHORT_ROW = 256
 CPU_WINDOW = 1024
 CPU_SHORTEST_CHUNK = 32
+CPU_CHUNKED_SHARE = 4  # Chunk maxima pay if they leave at most one in this many scores to read again.
+CPU_SAMPLED_ROW = 97
+CPU_ENUMERATED = 96  # Up to this many keys, an enumeration sort is the fastest.
+CPU_DRAW_GRAIN = 30_000
+CPU_FLOYD_ROWS = 64  # This many rows take their steps side by side.

@@ -31,22 +31,21 @@ __device__ __forceinline__ void select_by_group(Group& group, Histogram& histogr
   const RadixSelect select(group, histogram, candidates, row.k);
   if (!maxima) range = select.find_range();
 
-  const bool sorts_here = !V::MASK && row.k <= RESULTS;
-  const Position room = sorts_here ? min(row.k + row.k / 8 + 4, RESULTS) : row.k;
-  const auto threshold = select.find_threshold(range, room);
-  SortItem<V>* const items = ONE_BLOCK ? space.items : spill.handover;
-  select.collect(threshold, [&](Position slot, Key key, Position i) {
-    if constexpr (V::MASK) {
-      row.mark(candidates.position(i));
-    } else if (sorts_here) {
-      items[slot] = SortItem<V>{i, key};
-    } else {
-      spill.keys[row.task * spill.width + slot] = key;
-      spill.positions[row.task * spill.width + slot] = candidates.position(i);
-    }
-  });
-
-  if constexpr (!V::MASK) {
+  if constexpr (!V::SORTED) {
+    candidates.write_unsorted(group, select, range);
+  } else {
+    const bool sorts_here = row.k <= RESULTS;
+    const auto threshold = select.find_threshold(range, sorts_here ? min(row.k + row.k / 8 + 4, RESULTS) : row.k);
+    SortItem<V>* const items = ONE_BLOCK ? space.items : spill.handover;
+    select.collect(threshold, [&](Position slot, Key key, Position i) {
+      if (sorts_here) {
+        items[slot] = SortItem<V>{i, key};
+      } else {
+        if (spill.keys) spill.keys[row.task * spill.width + slot] = key;
+        else spill.scores[row.task * spill.width + slot] = row.score(candidates.position(i));
+        spill.positions[row.task * spill.width + slot] = candidates.position(i);
+      }
+    });
     row.pad(row.k + group.thread_rank(), WARP * group.warps());
     if (!sorts_here) {
       if (group.thread_rank() == 0) spill.counts[row.task] = row.k;

@@ -1,5 +1,6 @@
 // Top-k in registers, by insertion sort or enumeration sort, for rows that are short or have few results.
 #pragma once
+#include "cuda/include/sorting_network.cuh"
 #include "cuda/include/warp_sort.cuh"
 #include "selection/cuda/rows.cuh"
 
@@ -28,23 +29,23 @@ __device__ __forceinline__ ThreadTopK<KeyOf<V>, K> thread_topk(const Row<V>& row
 
   load(0, FIRST_BATCH);
 #pragma unroll
-  for (int i = 0; i < FIRST_BATCH; ++i) best.insert(row.key(batch[i]), STRIDE * i, min(i, K));
+  for (int i = 0; i < FIRST_BATCH; ++i) best.insert(row.key(batch[i], start + STRIDE * i), STRIDE * i, min(i, K));
 #pragma unroll UNROLL
   for (int done = STRIDE * FIRST_BATCH; done < LONGEST; done += STRIDE * BATCH) {
     if (done >= length) break;
     load(done, BATCH);
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) best.insert(row.key(batch[i]), done + STRIDE * i, K);
+    for (int i = 0; i < BATCH; ++i) best.insert(row.key(batch[i], start + done + STRIDE * i), done + STRIDE * i, K);
   }
 #pragma unroll
-  for (int j = 0; j < K; ++j) best.positions[j] += start;
+  for (int j = 0; j < K; ++j) best.positions[j] = start + (row.is_weightless(best.keys[j]) ? LONGEST : best.positions[j]);
   return best;
 }
 
 // A warp does one row. Each result is the best of the lanes' first keys, and that lane then moves up its next.
 template <int K, class V> __device__ __forceinline__ void warp_topk(const Row<V>& row) {
   auto best = thread_topk<K, WARP>(row, lane_index(), row.length);
-  u32 mine = 0;
+  u32 mine = ~0u;
 #pragma unroll
   for (int rank = 0; rank < K; ++rank) {
     const bool is_best = best.keys[0] == warp_reduce(best.keys[0], Min());
@@ -60,7 +61,8 @@ template <int K, class V> __device__ __forceinline__ void warp_topk(const Row<V>
   if constexpr (V::MASK) {
     if (lane_index() < row.k) row.mark(mine);
   } else {
-    if (lane_index() < K) row.write(lane_index(), mine);
+    const u32 rank = V::SORTED ? lane_index() : rank_among_lanes(mine, K);
+    if (lane_index() < K) row.write(rank, mine);
   }
 }
 
@@ -94,15 +96,34 @@ __device__ __forceinline__ void write_lanes(const Row<V>& row, const u32 (&posit
   }
 }
 
+// Each lane does its own row, if that is `wanted`. Otherwise it writes results that a later kernel overwrites.
+template <int K, class V> __device__ __forceinline__ void select_by_lane(const Row<V>& row, bool wanted) {
+  auto best = thread_topk<K, 1>(row, 0, wanted ? row.length : 0);
+  if constexpr (V::MASK) {
+#pragma unroll
+    for (int j = 0; j < K; ++j) {
+      if (wanted && j < row.k) row.mark(best.positions[j]);
+    }
+  } else {
+    if constexpr (!V::SORTED) network_sort(best.positions);
+    write_lanes<SHORT_KERNEL_THREADS / WARP>(row, best.positions);
+  }
+}
+
 // A warp does one row, a score to a lane. The lanes past its end take the ranks that padding fills.
 template <class V> __device__ __forceinline__ void rank_by_warp(const Row<V>& row) {
   const u32 lane = lane_index();
-  const u32 rank = rank_among_lanes(row.key(lane < row.length ? row.score(lane) : V::WORST_SCORE), row.length);
+  const KeyOf<V> key = row.key(lane < row.length ? row.score(lane) : V::WORST_SCORE, lane);
+  const u32 rank = rank_among_lanes(key, row.length);
   if constexpr (V::MASK) {
     if (rank < row.k) row.mark(lane);
-  } else {
+  } else if constexpr (V::SORTED) {
     if (rank < PositionOf<V>(row.job.width)) row.write(rank, lane);
     row.pad(WARP + lane, WARP);
+  } else {
+    const u32 winners = __ballot_sync(ALL_LANES, rank < row.k && !row.is_weightless(key));
+    if (winners >> lane & 1) row.write(__popc(winners & lanes_below()), lane);
+    row.pad(__popc(winners) + lane, WARP);
   }
 }
 

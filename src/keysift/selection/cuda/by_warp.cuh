@@ -38,6 +38,15 @@ template <int K, class V> __device__ __forceinline__ void select_by_warp(const R
   const WarpGroup group = {};
   Candidates<V, u16> candidates(row);
   KeyRange<Key> range = {};
+  if (V::DRAWN && row.length <= WARP_CHUNKS) {  // These keys cost too much to make again for each pass.
+#pragma unroll 1
+    for (u32 i = lane_index(); i < row.length; i += WARP) space.maxima[i] = row.key(row.score(i), i);
+    group.sync();
+    const StoredKeys<V> keys = {row.length, space.maxima};
+    const RadixSelect select(group, space.histogram, keys, row.k);
+    candidates.lead = 0;
+    return candidates.write_unsorted(group, select, select.find_range());
+  }
   const bool chunked = warp_uses_chunks(row);
   if (chunked) {
     write_chunk_maxima(row, 0, candidates.end, space.maxima);
@@ -46,10 +55,10 @@ template <int K, class V> __device__ __forceinline__ void select_by_warp(const R
   const RadixSelect select(group, space.histogram, candidates, row.k);
   if (!chunked) range = select.find_range();
 
-  const auto threshold = select.find_threshold(range, V::MASK ? row.k : ceil_div<Position>(row.k, WARP) * WARP);
-  if constexpr (V::MASK) {
-    select.collect(threshold, [&](Position, Key, Position i) { row.mark(candidates.position(i)); });
+  if constexpr (!V::SORTED) {
+    candidates.write_unsorted(group, select, range);
   } else {
+    const auto threshold = select.find_threshold(range, ceil_div<Position>(row.k, WARP) * WARP);
     select.collect(threshold, [&](Position slot, Key key, Position i) { space.items[slot] = SortItem<V>{i, key}; });
     if (threshold.count <= WARP) {
       const bool exists = lane_index() < threshold.count;

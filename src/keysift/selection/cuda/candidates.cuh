@@ -66,7 +66,7 @@ __device__ __forceinline__ void write_chunk_maxima(const Row<V>& row, PositionOf
       best[i] = WORST<V>;
       if (!is_whole(i)) continue;
 #pragma unroll
-      for (int j = 0; j < 8; ++j) best[i] = min(best[i], row.key(octets[i].at[j]));
+      for (int j = 0; j < 8; ++j) best[i] = min(best[i], row.key(octets[i].at[j], cell(i) + j - lead));
     }
 #pragma unroll
     for (int apart = 1; apart < OCTETS; apart *= 2) {
@@ -86,11 +86,12 @@ __device__ __forceinline__ void write_chunk_maxima(const Row<V>& row, PositionOf
     }
   }
   __syncwarp();
-  if (is_odd) atomicMin(&maxima[odd_cell >> shift], row.key(odd));
+  if (is_odd) atomicMin(&maxima[odd_cell >> shift], row.key(odd, odd_cell - lead));
   __syncwarp();
 }
 
-template <class V> struct ChunkMaxima {
+// Gives keys that lie in memory, such as chunk maxima.
+template <class V> struct StoredKeys {
   using Key = KeyOf<V>;
   static constexpr u32 begin = 0;
   PositionOf<V> end;
@@ -132,7 +133,24 @@ struct Candidates {
 #pragma unroll
       for (int j = 0; j < 4; ++j) scores.at[j] = row.value(first + j);
     }
-    return {row.key(scores.at[0]), row.key(scores.at[1]), row.key(scores.at[2]), row.key(scores.at[3])};
+    const auto key = [&](int j) { return row.key(scores.at[j], first + j); };
+    return {key(0), key(1), key(2), key(3)};
+  }
+
+  // Marks the k winners, or writes them in order of position. A draw cannot tell beforehand how many have weight.
+  template <class Group, class Select>
+  __device__ __forceinline__ void write_unsorted(Group& group, const Select& select, KeyRange<Key> range) const {
+    auto threshold = select.find_threshold(range, row.k);
+    const bool runs_short = row.is_weightless(threshold.last);
+    if constexpr (!V::MASK) row.pad((runs_short ? 0 : row.k) + group.thread_rank(), WARP * group.warps());
+    if (runs_short) {
+      threshold = {WORST<V> - 1, threshold.ALL_TIES, 0};
+      group.sync();
+    }
+    select.collect(threshold, [&](Position slot, Key, Position i) {
+      if constexpr (V::MASK) row.mark(position(i));
+      else row.write(slot, position(i));
+    });
   }
 
   // Lists the k best chunks, or a quarter more where that saves a pass. Returns the range of the winners' keys.
@@ -140,7 +158,7 @@ struct Candidates {
   __device__ __forceinline__ KeyRange<Key> keep_best_chunks(Group& group, Histogram& histogram, const Key* keys,
                                                             Chunk* list) {
     static_assert(PIECE_BEST_CHUNKS >= PIECE / CHUNKED_SCORES_PER_WINNER * 5 / 4);
-    const ChunkMaxima<V> maxima = {chunk_count(row), keys};
+    const StoredKeys<V> maxima = {chunk_count(row), keys};
     const RadixSelect select(group, histogram, maxima, row.k);
     const KeyRange<Key> range = select.find_range();
     const auto threshold = select.find_threshold(range, row.k + row.k / 4);

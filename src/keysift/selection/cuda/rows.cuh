@@ -1,19 +1,22 @@
 // A `Row` reads the scores of one task, which is one head of one row, and writes its results.
 #pragma once
-#include "cuda/include/half.cuh"
-#include "cuda/include/order.cuh"
 #include "cuda/include/ptx.cuh"
-#include "selection/cuda/arguments.py.cuh"
+#include "selection/cuda/random.cuh"
 #include "selection/tuning.py.cuh"
 
 namespace ks::selection {
 
-// EQUAL rows have no `row_ptr`. GROUPED rows were made from unsorted groups, and have an `origin`.
-enum RowLayout { EQUAL, RAGGED, GROUPED };
+// EQUAL rows have no `row_ptr`. GROUPED rows were made from unsorted groups, and have an `origin`. JOINED rows are
+// those of a batch of graphs, each of which counts positions from its own first score.
+enum RowLayout { EQUAL, RAGGED, GROUPED, JOINED };
+
+// Winners are marked in a mask, or listed best first, or in order of position. So are those of a DRAW, whose scores
+// are weights, and which has no values.
+enum Goal { MARK, BY_RANK, BY_POSITION, DRAW };
 
 // The kernels are specialised on this. A `Position` counts scores, tasks and results with a bit to spare. With
-// `bool` for `Index`, winners are marked in a mask. With several HEADS, a task's scores are not adjacent.
-template <class T, class Position_, class Index_, bool LARGEST_, RowLayout ROWS_, bool HEADS_>
+// several HEADS, a task's scores are not adjacent.
+template <class T, class Position_, class Index_, bool LARGEST_, RowLayout ROWS_, bool HEADS_, Goal GOAL>
 struct Variant {
   using Type = T;
   using Score = Bits<T>;
@@ -21,7 +24,8 @@ struct Variant {
   using Position = Position_;
   using Index = Index_;
   static constexpr RowLayout ROWS = ROWS_;
-  static constexpr bool MASK = is_same<Index, bool>, LARGEST = LARGEST_, HEADS = HEADS_;
+  static constexpr bool MASK = GOAL == MARK, SORTED = GOAL == BY_RANK, DRAWN = GOAL == DRAW;
+  static constexpr bool LARGEST = LARGEST_, HEADS = HEADS_;
 
   static constexpr Score HIGHEST = is_float<T> ? INFINITY_BITS<T> : Score(~SIGN_BIT<T>);
   static constexpr Score PADDING = LARGEST ? INFINITY_BITS<T> | SIGN_BIT<T> : HIGHEST;
@@ -32,32 +36,21 @@ template <class V> using KeyOf = typename V::Key;
 template <class V> using PositionOf = typename V::Position;
 template <class V> constexpr KeyOf<V> WORST = ~KeyOf<V>(0);
 
+template <class V> __device__ __forceinline__ typename V::Score reversed_if_largest(typename V::Score key) {
+  return V::LARGEST ? ~key : key;
+}
+
+// These keys are as wide as the scores, and unlike `Row::key` they have an inverse.
+template <class V> __device__ __forceinline__ KeyOf<V> key_of(typename V::Score score) {
+  return reversed_if_largest<V>(ordered<typename V::Type>(score));
+}
+
+template <class V> __device__ __forceinline__ typename V::Score score_of(KeyOf<V> key) {
+  return from_ordered<typename V::Type>(reversed_if_largest<V>(key));
+}
+
+struct Graphs { KS_FIELDS(selection, Graphs) };
 struct Job { KS_FIELDS(selection, Job) };
-
-// Calls use(array) with the array's own type, which is given as a `NumberType`.
-template <class Use> __device__ __forceinline__ void with_type(const void* array, int type, Use use) {
-  if (type == I64) return use(static_cast<const i64*>(array));
-  if (type == I32) return use(static_cast<const i32*>(array));
-  switch (type) {
-    case I8: return use(static_cast<const i8*>(array));
-    case U8: return use(static_cast<const u8*>(array));
-    case I16: return use(static_cast<const i16*>(array));
-    case U16: return use(static_cast<const u16*>(array));
-    case U32: return use(static_cast<const u32*>(array));
-    case U64: return use(static_cast<const u64*>(array));
-    case F16: return use(static_cast<const f16*>(array));
-    case BF16: return use(static_cast<const bf16*>(array));
-    case F32: return use(static_cast<const f32*>(array));
-    default: return use(static_cast<const f64*>(array));
-  }
-}
-
-// Returns any number as a count from 0 to `limit`.
-template <class T, class Position> __device__ __forceinline__ Position clamp_count(T number, Position limit) {
-  if constexpr (is_same<T, f16> || is_same<T, bf16>) return clamp_count(to_f32(number), limit);
-  else if constexpr (is_float<T>) return number > 0 ? Position(number < f64(limit) ? f64(number) : f64(limit)) : 0;
-  else return number > 0 ? Position(min(u64(number), u64(limit))) : 0;
-}
 
 template <class V>
 struct Row {
@@ -69,36 +62,45 @@ struct Row {
   const Job& job;
   Position task, begin, length;
   Position k;  // It is at most `length`.
+  u64 stream;  // Only a draw has one.
+
+  __device__ __forceinline__ static Position graph_of(const Job& job, Position task) {
+    return V::ROWS == JOINED ? task / Position(job.graphs.rows * (V::HEADS ? job.heads : 1)) : 0;
+  }
 
   // Whatever `row_ptr` holds, the row lies inside `scores`. A task past the last is an empty row.
   __device__ __forceinline__ static Row load(const Job& job, Position task) {
-    const Position row = V::HEADS ? task / Position(job.heads) : task;
-    Position begin = 0, end = 0, k = job.k;
-    if (task < Position(job.tasks)) {
-      const Position edges = job.edges;
+    Position row = V::HEADS ? task / Position(job.heads) : task, begin = 0, end = 0, k = job.k;
+    bool exists = task < Position(job.tasks);
+    const u64 stream = V::DRAWN && exists ? job.random.stream(task) : 0;
+    if (V::ROWS == RAGGED && !V::MASK && job.rows.address && exists) {
+      const u64 wanted = job.rows.word(row);
+      row = wanted, exists = wanted < u64(job.stored_rows);
+    }
+    if (exists) {
+      const Position edges = V::ROWS == JOINED ? job.graphs.edges : job.edges, length = job.length;
+      const Position graph = graph_of(job, task), bound = row + graph * Position(job.graphs.bounds - job.graphs.rows);
       const auto read = [&](auto* row_ptr) {
-        begin = clamp_count(row_ptr[row], edges);
-        end = clamp_count(row_ptr[row + 1], edges);
+        begin = graph * edges + clamp_count(row_ptr[bound], edges);
+        end = graph * edges + clamp_count(row_ptr[bound + 1], edges);
       };
-      if constexpr (V::ROWS == RAGGED) {
-        with_type(job.row_ptr, job.row_ptr_type, read);
+      if constexpr (V::ROWS == RAGGED || V::ROWS == JOINED) {
+        job.row_ptr.with_type(read);
       } else if constexpr (V::ROWS == GROUPED) {
-        read(static_cast<const Position*>(job.row_ptr));
+        read(static_cast<const Position*>(job.row_ptr.address));
       } else {
-        begin = row * Position(job.length);
-        end = begin + Position(job.length);
+        begin = row * Position(job.stride);
+        end = begin + (job.lengths.address ? job.lengths.count(row, length) : length);
       }
-      if (V::MASK && job.row_k) {
-        with_type(job.row_k, job.row_k_type, [&](auto* row_k) { k = clamp_count(row_k[row], edges); });
-      }
+      if (V::MASK && job.row_k.address) k = job.row_k.count(row, edges);
     }
     const Position length = end > begin ? end - begin : 0;
-    return {job, task, begin, length, min(k, length)};
+    return {job, task, begin, length, min(k, length), stream};
   }
 
   __device__ __forceinline__ Row of_lane(int lane) const {
-    const auto get = [&](Position mine) { return __shfl_sync(ALL_LANES, mine, lane); };
-    return {job, get(task), get(begin), get(length), get(k)};
+    const auto get = [&](auto mine) { return __shfl_sync(ALL_LANES, mine, lane); };
+    return {job, get(task), get(begin), get(length), get(k), V::DRAWN ? get(stream) : 0};
   }
 
   __device__ Position head() const { return V::HEADS ? task % Position(job.heads) : 0; }
@@ -115,10 +117,11 @@ struct Row {
   }
 
   __device__ __forceinline__ Score score(Position i) const { return __ldg(address(i)); }
-  __device__ __forceinline__ Key operator[](Position i) const { return key(score(i)); }
 
-  __device__ __forceinline__ Key key(Score score) const {
+  // Returns the sort key of score `i`. Only a draw looks at `i`.
+  __device__ __forceinline__ Key key(Score score, Position i) const {
     using T = typename V::Type;
+    if constexpr (V::DRAWN) return race_key<T>(score, stream, i);
 #ifdef __CUDA_ARCH__
     // This halves the instructions of `ordered`: adding zero turns -0.0 into 0.0, and any NaN into 0x7fffffff.
     if constexpr (is_float<T> && sizeof(T) <= 4) {
@@ -132,6 +135,9 @@ struct Row {
     return Score(V::LARGEST ? ~ordered<T>(score) : ordered<T>(score));
   }
 
+  // Says whether a key is that of an entry without weight, which is never drawn.
+  __device__ __forceinline__ static bool is_weightless(Key key) { return V::DRAWN && key == WORST<V>; }
+
   // Starts to fetch the line that holds score `i`, if the row has one.
   __device__ __forceinline__ void prefetch(Position i) const {
     if (!V::HEADS && i < length) ks::prefetch(address(i));
@@ -144,15 +150,17 @@ struct Row {
   // These return what the caller sees of score `i`. Past the row's end that is padding.
   __device__ __forceinline__ Score value(Position i) const { return i < length ? score(i) : V::PADDING; }
   __device__ __forceinline__ Index index(Position i) const {
-    return i >= length ? -1 : Index(V::ROWS == EQUAL ? i : edge(i));
+    return i >= length ? -1 : Index(V::ROWS == EQUAL ? i : edge(i) - graph_of(job, task) * Position(job.graphs.edges));
   }
 
-  __device__ __forceinline__ void write(Position rank, Position i) const {
-    store(job, (task / heads() * Position(job.width) + rank) * heads() + head(), value(i), index(i));
+  __device__ __forceinline__ Position slot(Position rank) const {
+    return (task / heads() * Position(job.width) + rank) * heads() + head();
   }
+
+  __device__ __forceinline__ void write(Position rank, Position i) const { store(job, slot(rank), value(i), index(i)); }
 
   __device__ __forceinline__ static void store(const Job& job, Position slot, Score value, Index index) {
-    static_cast<Score*>(job.values)[slot] = value;
+    if constexpr (!V::DRAWN) static_cast<Score*>(job.values)[slot] = value;
     static_cast<typename V::Index*>(job.indices)[slot] = index;
   }
 

@@ -1,15 +1,17 @@
 // Segmented top-k, with rows binned by length. `few_rows` does a small job alone. A large job takes the others in
-// turn: `short_rows` does those and lists the rest, `middle_rows` gives a warp to each middle row and to each piece
-// of a long one, and `long_rows` (a block to each) and `giant_rows` (the grid to each) finish from the chunk maxima.
+// turn: `short_rows` does those and lists the rest, `network_rows` does runs of rows that are alike and not long,
+// `middle_rows` gives a warp to each other middle row and to each piece of a long one, and `long_rows` (a block to
+// each) and `giant_rows` (the grid to each) finish from the chunk maxima.
 // Within a kernel, one thread group alone writes a row's results, and atomics hand out the slots of the lists.
 #pragma once
 #include "selection/cuda/by_block.cuh"
+#include "selection/cuda/by_network.cuh"
 #include "selection/cuda/by_warp.cuh"
 
 namespace ks::selection {
 
 struct Counters {
-  u64 light, heavy, turns, pieces, long_rows, giant_rows;
+  u64 light, heavy, turns, pieces, long_rows, giant_rows, tiles;
   u32 barrier;
 };
 static_assert(sizeof(Counters) == COUNTER_BYTES);
@@ -38,7 +40,7 @@ template <class V> struct WorkLists {
       const bool chunked = pieces && first + pieces <= u64(piece_room);
       // Giant rows take turns, so one counts as giant only if a job full of its like would still gain.
       const f32 keys = chunked ? chunk_count(row) + (row.k << chunk_shift(row)) : row.length;
-      const bool giant = has_grid && keys * row.length > f32(GRID_OVERHEAD) * row.job.edges * row.job.heads;
+      const bool giant = has_grid && keys * row.length > f32(GRID_OVERHEAD) * f32(workload);
       slot = giant ? row.job.tasks - 1 - atomicAdd(&counters->giant_rows, 1ull) : atomicAdd(&counters->long_rows, 1ull);
       long_rows[slot] = {row.task, chunked ? Position(first) : LongRow<V>::NO_PIECES};
     }
@@ -51,6 +53,28 @@ template <class V> struct WorkLists {
   }
 };
 
+// A tile is the rows of one block of `short_rows`. `network_rows` takes those of up to `longest` scores.
+struct NetworkTile {
+  u32 block, longest;
+};
+
+struct Network {
+  KS_FIELDS(selection, Network)
+
+  // Lists the block's tile if most of its rows gain from a network, and returns the length of the longest that it is
+  // to take, or else 0. A warp waits for its longest row, so rows must be alike, but for a few that are left out.
+  template <class V> __device__ __forceinline__ u32 claim(const Row<V>& row, bool gains, Counters* counters) const {
+    const bool fits = row.length <= u32(longest) && row.k <= u32(k);
+    if (2 * __syncthreads_count(fits && gains) < SHORT_KERNEL_THREADS) return 0;
+    u32 most = NETWORK_ITEMS;
+    while (most < longest && __syncthreads_count(fits && row.length > most) > SHORT_KERNEL_THREADS / 16) most *= 2;
+    if (2 * __syncthreads_count(fits && 4 * row.length > most) < SHORT_KERNEL_THREADS) return 0;
+    most = min(2 * most, u32(longest));
+    if (threadIdx.x == 0) tiles[atomicAdd(&counters->tiles, 1ull)] = {blockIdx.x, most};
+    return most;
+  }
+};
+
 template <class V> struct TopKArguments {
   KS_FIELDS(selection, TopKArguments)
 
@@ -59,9 +83,11 @@ template <class V> struct TopKArguments {
                                                   Space& space) const {
     const LongRow<V> entry = lists.long_row(slot);
     const u64 first = entry.first_piece;
-    const KeyOf<V>* maxima = entry.first_piece == entry.NO_PIECES ? nullptr : lists.maxima + first * PIECE_CHUNKS;
+    const Row<V> row = Row<V>::load(job, entry.task);
+    const bool chunked = entry.first_piece != entry.NO_PIECES && row.k && gains_from_chunks(row);
+    const KeyOf<V>* maxima = chunked ? lists.maxima + first * PIECE_CHUNKS : nullptr;
     u32* const chunks = lists.best_chunks + first * PIECE_BEST_CHUNKS;
-    select_by_group(group, histogram, Row<V>::load(job, entry.task), maxima, chunks, space, spill);
+    select_by_group(group, histogram, row, maxima, chunks, space, spill);
   }
 };
 
@@ -98,7 +124,12 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const __grid_
   pdl_launch_dependents();
   if (threadIdx.x == 0) listed = 0;
   const Row<V> row = Row<V>::load(job, thread_in_grid());
-  const bool wanted = V::MASK ? row.k > 0 : row.task < PositionOf<V>(job.tasks);
+  bool wanted = V::MASK ? row.k > 0 : row.task < PositionOf<V>(job.tasks);
+  u32 claimed = 0;
+  if (V::ROWS != EQUAL && call.network.k) {
+    claimed = call.network.claim(row, wanted && (K == 0 || row.length > SHORT_ROW || row.k > K), lists.counters);
+    if (claimed && row.length <= claimed && row.k <= u32(call.network.k)) wanted = false;
+  }
   // Long padding is spread over more warps by way of the list.
   const bool is_short = wanted && row.length <= SHORT_ROW && (V::MASK || K > 0 || job.width <= SHORT_WIDTH);
   const bool is_listed = V::ROWS != EQUAL && wanted && !is_short;
@@ -115,15 +146,7 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const __grid_
 
   const bool by_lane = K > 0 && is_short && row.k <= K;
   if constexpr (K > 0) {
-    const auto best = thread_topk<K, 1>(row, 0, by_lane ? row.length : 0);
-    if constexpr (V::MASK) {
-#pragma unroll
-      for (int j = 0; j < K; ++j) {
-        if (by_lane && j < row.k) row.mark(best.positions[j]);
-      }
-    } else {
-      write_lanes<SHORT_KERNEL_THREADS / WARP>(row, best.positions);  // Later kernels overwrite the longer rows.
-    }
+    if (!claimed) select_by_lane<K>(row, by_lane);
   }
   if constexpr (K == 0 || V::MASK) {
     if (is_short && !by_lane) row.prefetch(0);
@@ -137,6 +160,28 @@ __global__ void __launch_bounds__(SHORT_KERNEL_THREADS) short_rows(const __grid_
     const u32 slot = is_light ? atomicAdd(&listed, 1u) : 0;
     __syncthreads();
     if (is_light) lists.middle[list_start + slot] = row.task;
+  }
+}
+
+// Each warp takes a few adjacent rows at a time. It pads those that it leaves, and later kernels overwrite that.
+template <class V, int K>
+__global__ void __launch_bounds__(WARP_KERNEL_THREADS, 6) network_rows(const __grid_constant__ TopKArguments<V> call) {
+  __shared__ NetworkSpace spaces[WARP_KERNEL_THREADS / WARP];
+  const u32 shift = call.network.lane_shift;
+  pdl_launch_dependents();
+  pdl_wait();
+  const u64 tasks = V::ROWS == EQUAL ? call.job.tasks : call.lists.counters->tiles * SHORT_KERNEL_THREADS;
+#pragma unroll 1
+  for (u64 thread = thread_in_grid(); (thread - lane_index()) >> shift < tasks; thread += threads_in_grid()) {
+    PositionOf<V> task = thread >> shift;
+    NetworkTile tile = {0, ~0u};
+    if constexpr (V::ROWS != EQUAL) {
+      tile = call.network.tiles[task / SHORT_KERNEL_THREADS];
+      task = PositionOf<V>(tile.block) * SHORT_KERNEL_THREADS + task % SHORT_KERNEL_THREADS;
+    }
+    Row<V> row = Row<V>::load(call.job, task);
+    if (row.length > tile.longest || row.k > K) row.k = 0;
+    select_by_network<K>(row, 1 << shift, spaces[uniform_warp()]);
   }
 }
 
