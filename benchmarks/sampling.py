@@ -49,6 +49,10 @@ def cases() -> Iterator[Case]:
         for setting in (SMALL_K, P_ALONE):
             for batch in (1, 64):
                 yield Case(f"{kind}, {setting.name}, {batch} × {vocab:,}", bind(on_gpu, kind, setting, batch, vocab))
+    for batch in 256, 1024:
+        yield Case(
+            f"flat probs, {P_ALONE.name}, {batch:,} × {VOCAB:,}", bind(on_gpu, "flat probs", P_ALONE, batch, VOCAB)
+        )
     for batch in 1, 64, 256:
         yield Case(f"filtered logprobs, {P_ALONE.name}, {batch} × {VOCAB:,}", bind(with_logprobs, batch))
     for rows, vocab in (10**6, 4), (65_536, 18), (65_536, 362), (16_384, 2048), (4096, 8192):
@@ -87,10 +91,10 @@ def on_gpu(kind: str, setting: Setting, batch: int, vocab: int) -> Result:
     else:
         ours, probs = ks.sample, inputs[0]
         ways = timers(flashinfer.from_probs(*filters), inputs, probs)
-    given = () if setting is NO_FILTER else (top_k, top_p)
+    given = filters[:2]  # Each side is told which filters are off.
     our_time = timers({OURS: lambda x, offset: ours(x, *given, seed=1, offset=offset)}, inputs, probs)[OURS]
     result = Result({OURS: our_time()}).beside_best(flashinfer.NAME, ways)
-    if kind == "probs" and vocab == VOCAB and given:
+    if kind == "probs" and vocab == VOCAB and setting is not NO_FILTER:
         result.beside(SORT, sorting_time, probs, top_k, top_p)
     return result.beside(LIMIT, copy_time, inputs[0].nbytes, len(inputs))
 

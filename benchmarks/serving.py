@@ -1,4 +1,4 @@
-"""A server's whole sampler stage against vLLM's Triton kernels. PyTorch does for keysift what it has no call for."""
+"""A server's whole sampler stage against vLLM's Triton kernels, and on the CPU against PyTorch."""
 
 import functools
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 import keysift as ks
-from benchmarks.harness import LIMIT, OURS, Case, Result, copy_time, gpu_time, need
+from benchmarks.harness import LIMIT, OURS, Case, Result, copy_time, cpu_cases, gpu_time, need, wall_time
 
 VOCAB, TOP_N, DRAFTS = 128_256, 20, 3
 PROMPT, OUTPUT, BIASES = 512, 256, 8
@@ -40,47 +40,44 @@ def make_batch(rows, group):
 
     s.inputs = order[:, 0].roll(1).int()  # Row r + 1 holds the draft that row r verifies.
     s.draft_logits = (s.logits.view(n, group, VOCAB)[:, :-1] + 0.5 * torch.randn(n, group - 1, VOCAB)).bfloat16()
+
+    s.grammar_rows = s.requests.masked_fill(s.requests >= len(s.allowed), -1)
+    s.drafts, s.offsets = s.inputs.view(n, group)[:, 1:].contiguous(), s.pos[::group].contiguous()
+    s.scaled_draft_logits = (s.draft_logits / s.t.masked_fill(s.t == 0, 1)[:, None, None]).bfloat16()
     return s
 
 
+def stage_of(s):
+    """keysift reads the same buffers as vLLM, through the same table of slots."""
+    stage = {"allowed": s.grammar_mask, "allowed_rows": s.grammar_rows, "bias": ks.Bias(s.ids, s.bias, s.bias_counts)}
+    return stage | {"penalties": ks.Penalties(s.counts, s.prompt_mask, *s.penalties), "slots": s.map}
+
+
+def with_keysift(s, edits=False, top_logprobs=None):
+    return ks.sample_logits(
+        s.logits, s.k, s.p, temperature=s.t, min_p=s.min_p, seed=s.seed, offset=s.pos, top_p_over="top_k_and_min_p",
+        top_logprobs=top_logprobs, **(stage_of(s) if edits else {}),
+    )  # fmt: skip
+
+
 class WithKeysift:
-    @staticmethod
-    def edit(s):
-        masked = s.logits[: len(s.grammar_mask)].view(len(s.grammar_mask), -1, 32)
-        masked.masked_fill_(s.grammar_mask[..., None] & s.bits == 0, -torch.inf)
-        x = s.logits.float().scatter_add_(1, s.biased, s.bias[:, :BIASES])
-        seen, counts = x.gather(1, s.history), s.counts.gather(1, s.history)
-        repetition, frequency, presence = (penalty[:, None] for penalty in s.penalties)
-        seen = (
-            torch.where(seen > 0, seen / repetition, seen * repetition) - frequency * counts - presence * (counts > 0)
-        )
-        return x.scatter_(1, s.history, seen)
+    plain = staticmethod(with_keysift)
 
     @staticmethod
-    def draw(s, x):
-        return ks.sample_logits(
-            x, s.row.k, s.row.p, temperature=s.row.t, min_p=s.row.min_p, seed=s.row.seed, offset=s.pos
-        )
+    def edited(s):
+        return with_keysift(s, True)
 
     @staticmethod
-    def logprobs(s, tokens):
-        ids = torch.cat([tokens[:, None], ks.topk(s.logits, TOP_N).indices], 1)
-        scores, greatest = s.logits.gather(1, ids), ks.sample_logits(s.logits, 1, seed=0, logprobs="raw")[1]
-        return ids, scores.float() - scores[:, 1:2] + greatest[:, None], (s.logits >= scores[:, :1]).sum(1)
+    def scored(s):
+        return with_keysift(s, True, TOP_N)
 
     @staticmethod
     def verify(s, with_logits):
-        drafts = s.inputs.view(-1, DRAFTS + 1).roll(-1, 1).long()
-        if not with_logits:
-            tokens = WithKeysift.draw(s, s.logits).view_as(drafts)
-            return tokens, (tokens == drafts)[:, :-1].cumprod(1).sum(1) + 1
-        kept = ks.filter_logits(s.logits, s.row.k, s.row.p, temperature=s.row.t, min_p=s.row.min_p)
-        p = kept.softmax(1).view(*drafts.shape, VOCAB)
-        q = (s.draft_logits / s.t.masked_fill(s.t == 0, 1)[:, None, None]).softmax(2)
-        target, drafted = (probs.gather(2, drafts[:, :-1, None])[..., 0] for probs in (p, q))
-        accepted = (torch.rand_like(target) * drafted < target).cumprod(1).sum(1)
-        left = p[s.requests, accepted] - q[s.requests, accepted.clamp(max=DRAFTS - 1)] * (accepted < DRAFTS)[:, None]
-        return drafts.scatter_(1, accepted[:, None], ks.sample(left, seed=s.seed)[:, None]), accepted + 1
+        return ks.verify_drafts(
+            s.logits, s.drafts, s.k, s.p, draft_logits=s.scaled_draft_logits if with_logits else None,
+            row_ptr=s.starts, temperature=s.t, min_p=s.min_p, seed=s.seed, offset=s.offsets, slots=s.requests,
+            top_p_over="top_k_and_min_p",
+        )  # fmt: skip
 
 
 class WithVllm:
@@ -114,8 +111,16 @@ class WithVllm:
         )
 
     @staticmethod
-    def logprobs(s, tokens):
-        return _vllm("sample.logprob").compute_topk_scores(s.logits, TOP_N, tokens)[:3]
+    def plain(s):
+        return WithVllm.draw(s, s.logits)
+
+    @staticmethod
+    def edited(s):
+        return WithVllm.draw(s, WithVllm.edit(s))
+
+    @staticmethod
+    def scored(s):
+        return _vllm("sample.logprob").compute_topk_scores(s.logits, TOP_N, WithVllm.edited(s))[:3]
 
     @staticmethod
     def verify(s, with_logits):
@@ -124,6 +129,34 @@ class WithVllm:
         return _vllm("spec_decode.rejection_sampler_utils").rejection_sample(
             WithVllm.filter(s, s.logits), drafts, *layout, s.t, s.seed, DRAFTS
         )
+
+
+class WithTorch:
+    """It edits only the tokens of the history, and sorts only the rows that have no top-k."""
+
+    @staticmethod
+    def scored(s):
+        x = s.logits.float()
+        x[: len(s.allowed)].masked_fill_(~s.allowed, -torch.inf)
+        raw = x.log_softmax(1)
+        seen, counts = (
+            x.scatter_add_(1, s.biased, s.bias[:, :BIASES]).gather(1, s.history),
+            s.counts.gather(1, s.history),
+        )
+        seen = (
+            torch.where(seen > 0, seen / REPETITION, seen * REPETITION) - FREQUENCY * counts - PRESENCE * (counts > 0)
+        )
+        x.scatter_(1, s.history, seen)
+        tokens = torch.empty(len(x), 1, dtype=torch.int64)
+        for kind in range(4):  # The requests' parameters repeat so.
+            best, order = x[kind::4].topk(1 if s.t[kind] == 0 else int(s.k[kind]))
+            weights = (best / (s.t[kind] or 1)).softmax(1)
+            mass = weights.masked_fill_(weights < s.min_p[kind] * weights[:, :1], 0).cumsum(1)
+            kept = mass.gather(1, torch.searchsorted(mass, s.p[kind] * mass[:, -1:]))
+            tokens[kind::4] = order.gather(1, torch.searchsorted(mass, kept * torch.rand_like(kept)))
+        ids = torch.cat([tokens, raw.topk(TOP_N).indices], 1)
+        logprobs = raw.gather(1, ids)
+        return ids, logprobs, (raw >= logprobs[:, :1]).sum(1)
 
 
 def _vllm(module):
@@ -142,17 +175,23 @@ def check_edited(s, tokens, side):
     x[: len(s.allowed)].masked_fill_(~s.allowed, -torch.inf)
     x = torch.where(s.in_prompt | (s.counts > 0), torch.where(x > 0, x / REPETITION, x * REPETITION), x)
     x -= FREQUENCY * s.counts + PRESENCE * (s.counts > 0)
-    assert torch.allclose(side.edit(s), x, atol=1e-3)
+    if side is WithVllm:
+        assert torch.allclose(side.edit(s), x, atol=1e-3)
     check_tokens(s, x, tokens)
 
 
 def check_logprobs(s, result, side):
+    if side is WithKeysift:
+        pairs = (result.tokens, result.top_tokens), (result.logprobs, result.top_logprobs)
+        result = *[torch.column_stack(pair) for pair in pairs], result.ranks
     ids, logprobs, ranks = result
     check_edited(s, ids[:, 0], side)
-    scores = s.logits.gather(1, ids.long())
-    assert torch.equal(scores[:, 1:], s.logits.topk(TOP_N).values)
-    assert torch.allclose(logprobs, s.logits.float().log_softmax(1).gather(1, ids.long()), atol=1e-3)
-    assert torch.equal(ranks.long(), (s.logits >= scores[:, :1]).sum(1))
+    raw = s.logits.float()
+    raw[: len(s.allowed)].masked_fill_(~s.allowed, -torch.inf)
+    scores = raw.gather(1, ids.long())
+    assert torch.equal(scores[:, 1:], raw.topk(TOP_N).values)
+    assert torch.allclose(logprobs, raw.log_softmax(1).gather(1, ids.long()), atol=1e-3)
+    assert torch.equal(ranks.long(), (raw >= scores[:, :1]).sum(1))
 
 
 def check_verified(s, result, _side):
@@ -165,9 +204,9 @@ def check_verified(s, result, _side):
 
 # A job is its rows a request, its calls, and their check.
 JOBS = {
-    "filters and seeds": (1, lambda side, s: side.draw(s, s.logits), lambda s, out, _: check_tokens(s, s.logits, out)),
-    "and grammar, bias, penalties": (1, lambda side, s: side.draw(s, side.edit(s)), check_edited),
-    "and the top 20 logprobs": (1, lambda side, s: side.logprobs(s, side.draw(s, side.edit(s))), check_logprobs),
+    "filters and seeds": (1, lambda side, s: side.plain(s), lambda s, out, _: check_tokens(s, s.logits, out)),
+    "and grammar, bias, penalties": (1, lambda side, s: side.edited(s), check_edited),
+    "and the top 20 logprobs": (1, lambda side, s: side.scored(s), check_logprobs),
     "verify 3 drafts": (DRAFTS + 1, lambda side, s: side.verify(s, False), check_verified),
     "verify 3 drafts with their logits": (DRAFTS + 1, lambda side, s: side.verify(s, True), check_verified),
 }
@@ -183,7 +222,17 @@ def against_vllm(rows, group, job, check):
     return Result({OURS: time(WithKeysift)}).beside("vLLM", time, WithVllm).beside(LIMIT, copy_time, 2 * rows * VOCAB)
 
 
+def against_torch(rows):
+    def time(side):
+        check_logprobs(batch, side.scored(batch), side)
+        return wall_time(functools.partial(side.scored, batch))
+
+    batch = make_batch(rows, 1)
+    return Result({OURS: time(WithKeysift)}, "wall").beside("PyTorch", time, WithTorch)
+
+
 def cases():
+    yield from cpu_cases(f"the whole stage, 16 × {VOCAB:,}", functools.partial(against_torch, 16))
     for name, (group, job, check) in JOBS.items():
         for rows in group, 64, 256:
             yield Case(f"{name}, {rows} × {VOCAB:,}", functools.partial(against_vllm, rows, group, job, check))

@@ -14,9 +14,9 @@ from benchmarks.sweep.tensors import as_tensor, in_numpy, numpy_holds
 class Rows:
     """A batch with its filters. A filter is a number, or a tensor with one for each row."""
 
-    def __init__(self, draw, logits):
-        self.logits, self.vocab = logits, draw.log("vocabulary", 2, min(2**23, draw.max_size))
-        self.count = draw.size("rows", self.vocab)
+    def __init__(self, draw, logits, copies=1):
+        self.logits, self.vocab = logits, draw.log("vocabulary", 2, min(2**23, draw.max_size // copies))
+        self.count = draw.size("rows", copies * self.vocab)
         dtype = draw.choice("dtype", (torch.float32, torch.bfloat16, torch.float16))
         rows = torch.randn(self.count, self.vocab, device=draw.device) * draw.choice("spread", (0.1, 1, 3, 6))
         # Probabilities in float16 are scaled to a greatest of 1, since those of a long row would underflow.
@@ -45,25 +45,35 @@ class Rows:
         """Returns the ways to find the candidates, best first, and their tokens. Some filters need no order."""
         if not self.most and "top_p" not in self.filters:
             return {"": lambda rows: (rows, None)}
-        ways = {"torch.sort, ": lambda rows: [each[:, : self.most] for each in rows.sort(descending=True)]}
+        ways = {"torch.sort, ": lambda rows: [each[..., : self.most] for each in rows.sort(descending=True)]}
         if self.most:
             ordered = "top_p" in self.filters or torch.is_tensor(self.filters["top_k"])
             ways["torch.topk, "] = lambda rows: rows.topk(self.most, sorted=ordered)
         return ways
 
+    def column(self, name, values):
+        """Returns a filter in a form that broadcasts over the values, which may have an axis of positions."""
+        value = self.columns.get(name)
+        return value[:, None] if torch.is_tensor(value) and values.ndim == 3 else value
+
+    def draw(self, rank, rows):
+        values, order = rank(rows)
+        picked = by_race(self.weights(values))
+        return (picked if order is None else order.gather(1, picked))[:, 0]
+
     def scaled(self, values):
-        return values.float() / self.columns["temperature"] if "temperature" in self.filters else values
+        return values.float() / self.column("temperature", values) if "temperature" in self.filters else values
 
     def weights(self, values):
         """Returns the candidates' weights, which are 0 for those that the filters drop."""
-        weights = self.scaled(values).softmax(1, dtype=torch.float32) if self.logits else values.float()
-        if torch.is_tensor(top_k := self.columns.get("top_k")):
+        weights = self.scaled(values).softmax(-1, dtype=torch.float32) if self.logits else values.float()
+        if torch.is_tensor(top_k := self.column("top_k", values)):
             weights = weights * (torch.arange(self.most, device=values.device) < top_k)
         if "top_p" in self.filters:
-            mass = weights.cumsum(1)
-            weights = weights * (mass - weights < self.columns["top_p"] * mass[:, -1:])
+            mass = weights.cumsum(-1)
+            weights = weights * (mass - weights < self.column("top_p", values) * mass[..., -1:])
         if "min_p" in self.filters:
-            weights = weights * (weights >= self.columns["min_p"] * weights.amax(1, keepdim=True))
+            weights = weights * (weights >= self.column("min_p", values) * weights.amax(-1, keepdim=True))
         return weights
 
     def truth(self, slack):
@@ -84,7 +94,7 @@ class Rows:
 
 
 def by_race(weights):
-    return (weights / torch.empty_like(weights).exponential_()).argmax(1, keepdim=True)
+    return (weights / torch.empty_like(weights).exponential_()).argmax(-1, keepdim=True)
 
 
 def by_search(weights):
@@ -187,6 +197,90 @@ def filtering(draw, logits):
     return Job((batch.rows,), lambda rows: function(rows, **batch.filters), peers, check)
 
 
+def serving(draw):
+    """A mask, a bias and penalties before the draw, and perhaps the top logprobs after it."""
+    batch = Rows(draw, logits=True)
+    shape, device = batch.rows.shape, draw.device
+    allowed = torch.rand(shape, device=device) < draw.choice("allowed", (0.05, 0.5, 1))
+    allowed[:, 0] = True
+    counts = (torch.rand(shape, device=device) < draw.choice("counted", (0.001, 0.01, 0.1))).int()
+    ids = torch.randperm(batch.vocab, device=device)[: draw.log("biases", 1, 300)].repeat(batch.count, 1)
+    biases, top = torch.randn(ids.shape, device=device), draw.choice("top_logprobs", (None, 1, 20))
+    top = top and min(top, batch.vocab)
+
+    def edited(rows, allowed, counts):
+        x = rows.float().scatter_add(1, ids, biases).masked_fill_(~allowed, -math.inf)
+        return x.where(counts == 0, torch.where(x > 0, x / 2, x * 2) - 0.25 * counts)
+
+    def raw(rows, allowed):
+        return rows.masked_fill(~allowed, -math.inf).log_softmax(1, dtype=torch.float32)
+
+    def ours(rows, allowed, counts):
+        edits = {"allowed": allowed, "bias": ks.Bias(ids, biases), "penalties": ks.Penalties(counts, None, 2.0, 0.25)}
+        return ks.sample_logits(rows, **batch.filters, **edits, top_logprobs=top, seed=1)
+
+    def peer(rank, rows, allowed, counts):
+        tokens = batch.draw(rank, edited(rows, allowed, counts))
+        if not top:
+            return tokens
+        logprobs = raw(rows, allowed)
+        drawn = logprobs.gather(1, tokens[:, None])
+        return tokens, drawn, (logprobs >= drawn).sum(1), *logprobs.topk(top)[::-1]
+
+    def check(result, ours):
+        tokens = result[0] if top else result
+        if ours:
+            expected = ks.sample_logits(edited(batch.rows, allowed, counts), **batch.filters, seed=1)
+            assert torch.equal(tokens, expected), "the tokens are not those of the edited rows"
+        assert allowed.gather(1, tokens[:, None]).all(), "a token that is not allowed was drawn"
+        if top:
+            assert torch.allclose(result[4], raw(batch.rows, allowed).topk(top).values, atol=1e-3), "wrong top logprobs"
+
+    peers = {f"{name}masks": functools.partial(peer, rank) for name, rank in batch.rankings().items()}
+    return Job((batch.rows, allowed, counts), ours, peers, check)
+
+
+def verify_drafts(draw):
+    """Each request has one row of logits for all its positions, and drafts from that row with some noise."""
+    n = draw.choice("drafts", (1, 3, 7))
+    batch, is_drafted = Rows(draw, logits=True, copies=n + 1), draw.flag("draft_logits")
+    logits = batch.rows[:, None].repeat(1, n + 1, 1)
+    drafted = batch.scaled(batch.rows)[:, None] + torch.randn(batch.count, n, batch.vocab, device=draw.device)
+    drafts = ks.sample_logits(drafted, seed=2)
+    inputs = logits, drafts, drafted.to(logits.dtype) if is_drafted else None
+
+    def peer(rank, logits, drafts, drafted):
+        values, order = rank(logits)
+        weights = batch.weights(values)
+        p = weights if order is None else weights.new_zeros(logits.shape).scatter_(-1, order, weights)
+        if drafted is None:
+            tokens = by_race(p)[..., 0]
+            accepted = tokens[:, :n] == drafts
+        else:
+            p, q = p / p.sum(-1, keepdim=True), drafted.softmax(-1, dtype=torch.float32)
+            ratios = p[:, :n].gather(-1, drafts[..., None]) / q.gather(-1, drafts[..., None])
+            accepted = torch.rand_like(ratios[..., 0]) < ratios[..., 0]
+            p[:, :n].sub_(q).clamp_(min=0)
+            tokens = by_race(p)[..., 0]
+            tokens[:, :n] = drafts.where(accepted, tokens[:, :n])
+        lengths = accepted.cumprod(1).sum(1) + 1
+        return tokens.where(torch.arange(n + 1, device=draw.device) < lengths[:, None], -1), lengths
+
+    def check(result, ours):
+        (tokens, lengths), positions = result, torch.arange(n + 1, device=draw.device)
+        assert torch.equal(tokens >= 0, positions < lengths[:, None]) and (lengths > 0).all(), "wrong lengths"
+        assert ((tokens[:, :n] == drafts) | (positions[1:] >= lengths[:, None])).all(), "a draft was changed"
+        if ours:
+            kept = ks.filter_logits(batch.rows, **batch.filters).gather(1, tokens.where(tokens >= 0, tokens[:, :1]))
+            assert kept.isfinite().all(), "a token that the filters drop was accepted"
+
+    def ours(logits, drafts, drafted):
+        return ks.verify_drafts(logits, drafts, **batch.filters, draft_logits=drafted, seed=1)
+
+    peers = {f"{name}masks": functools.partial(peer, rank) for name, rank in batch.rankings().items()}
+    return Job(inputs, ours, peers, check)
+
+
 def sample(draw):
     return drawing(draw, logits=False)
 
@@ -203,4 +297,4 @@ def filter_logits(draw):
     return filtering(draw, logits=True)
 
 
-OPERATIONS = (sample, sample, sample_logits, sample_logits, sample_logits, sample_logits, filter_probs, filter_logits)
+OPERATIONS = (*[sample] * 2, *[sample_logits] * 4, filter_probs, filter_logits, serving, verify_drafts)

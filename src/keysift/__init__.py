@@ -14,22 +14,36 @@ from keysift.hashing import Found, HashMap, Indexer, unique
 from keysift.merging import Merged, merge, merge_by_key
 from keysift.packing import pack, unpack
 from keysift.queueing import Popped, PriorityQueue
-from keysift.sampling import filter_logits, filter_probs, sample, sample_logits
+from keysift.sampling import (
+    Bias,
+    Penalties,
+    Sampled,
+    Verified,
+    filter_logits,
+    filter_probs,
+    sample,
+    sample_logits,
+    verify_drafts,
+)
 from keysift.selection import TopK, group_topk, group_topk_mask, segment_sample, segment_topk, segment_topk_mask, topk
 from keysift.storage import load, save
 from keysift.storage.pickles import rebuild as _rebuild
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bias",
     "FormatError",
     "Found",
     "FrozenError",
     "HashMap",
     "Indexer",
     "Merged",
+    "Penalties",
     "Popped",
     "PriorityQueue",
+    "Sampled",
     "TopK",
+    "Verified",
     "filter_logits",
     "filter_probs",
     "group_topk",
@@ -47,6 +61,7 @@ __all__ = [
     "topk",
     "unique",
     "unpack",
+    "verify_drafts",
 ]
 
 _allow_in_torch_load(_rebuild)

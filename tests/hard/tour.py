@@ -115,6 +115,31 @@ def sampling(array, rng):
             ks.sample_logits(values, top_k, top_p, seed=1, logprobs="filtered")
             ks.filter_logits(values, 50, 0.95)
 
+    for vocab in 5, 30, 300, 20_001:
+        probs = array(rng.random((40, vocab)) ** 9, "f4")
+        ks.sample(probs, seed=1)
+        ks.sample(probs, top_p=0.5, seed=1)
+
+    def untrusted(limit, *shape):
+        wild = rng.choice([-1, -(2**63), 2**63 - 1, 2**32, limit], shape)
+        return array(np.where(rng.random(shape) < 0.8, rng.integers(0, limit, shape), wild))
+
+    for requests, vocab in (3, 5001), (400, 13):
+        rows, words = 3 * requests, (vocab + 31) // 32
+        logits = array(rng.normal(size=(rows, vocab)), "f4")
+        stage = {
+            "allowed": array(random_values(rng, (5, words), "i4")),
+            "allowed_rows": untrusted(5, rows),
+            "bias": ks.Bias(untrusted(vocab, 4, 300), array(rng.normal(size=(4, 300)), "f4"), untrusted(300, 4)),
+            "penalties": ks.Penalties(array(rng.integers(-1, 2, (4, vocab)), "i4"), array(np.ones((4, 1)), "i4"), 1.2),
+        }
+        ks.sample_logits(logits, 0, 0.9, seed=1, slots=untrusted(4, rows), top_logprobs=20, **stage)
+        for row_ptr in array(3 * np.arange(requests + 1)), untrusted(rows, requests + 1):
+            ks.verify_drafts(
+                logits, untrusted(vocab, requests, 2), 0, 0.9, row_ptr=row_ptr, check=False, seed=1, **stage,
+                draft_logits=array(random_values(rng, (requests, 2, vocab), "f4")), slots=untrusted(4, requests),
+            )  # fmt: skip
+
 
 def distributed(array, rng):
     keys = array(rng.integers(0, 15, (5000, 3)), "i2")

@@ -41,6 +41,22 @@ def pack_and_unpack(ids, x):
     return words, ks.unpack(words, {"x": x[0], "ids": (ids[0], False)})
 
 
+def stage(rng, n):
+    """Logits for two drafts a request, the drafts, counts, and a slot for each request."""
+    batch = n // 100 + 2
+    drafts, counts = rng.integers(0, 333, (batch, 2), np.int32), rng.integers(0, 9, (batch, 333), np.int32) // 7
+    return floats(rng, batch, 3, 333), drafts, counts, rng.integers(-1, batch, batch, np.int32)
+
+
+def sample_stage(x, ids, counts, slots):
+    edits = {"bias": ks.Bias(ids, x[:, 0, :2]), "penalties": ks.Penalties(counts, None, 1.2, abs(x[:, 1, 0]))}
+    return ks.sample_logits(x[:, 2], 20, seed=ids[:, 0], allowed=x[:, 1] > -1, slots=slots, top_logprobs=3, **edits)
+
+
+def verify(x, drafts, _, steps):
+    return ks.verify_drafts(x, drafts, 0, 0.9, draft_logits=2 * x[:, :2], seed=7, offset=steps)
+
+
 FUNCTIONS = {
     "merge": (ks.merge, runs),
     "merge_keys": (lambda a, b: ks.merge(-a, -b, descending=True, return_index=False), runs),
@@ -62,6 +78,8 @@ FUNCTIONS = {
     "sample_logits": (lambda x, k, step: ks.sample_logits(x, 20, seed=k, offset=step, logprobs="raw"), logits),
     "filter_probs": (lambda x, k, _: ks.filter_probs(abs(x), k, min_p=0.1), logits),
     "filter_logits": (lambda x, k, _: ks.filter_logits(x[:, :300], k, 0.8, temperature=0.7), logits),
+    "sample_stage": (sample_stage, stage),
+    "verify_drafts": (verify, stage),
 }
 
 

@@ -17,7 +17,8 @@ from keysift.cuda.gpu import Gpu, Kernel
 from keysift.cuda.plan import Plan
 from keysift.queueing.geometry import Form
 from keysift.queueing.ops import PUSH
-from keysift.sampling.ops import PARAMETERS, SAMPLE, TOKENS, Options
+from keysift.sampling.ops import SAMPLE
+from keysift.sampling.options import PARAMETERS, TOKENS, Options
 from tests.integration.calls import CONTAINERS, FUNCTIONS, assert_same_trees, batch, floats, new_container
 from tests.integration.test_cuda_graphs import cuda  # noqa: F401 (a fixture)
 

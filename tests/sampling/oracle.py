@@ -16,21 +16,22 @@ def weights_of(row, logits, temperature=1.0):
         return np.exp((row - top) / np.float32(temperature if temperature > 0 else 1)) if logits else row / top
 
 
-def kept_tokens(row, logits, top_k=0, top_p=1.0, temperature=1.0, min_p=0.0, slack=0.0):
+def kept_tokens(row, logits, top_k=0, top_p=1.0, temperature=1.0, min_p=0.0, slack=0.0, top_p_over="top_k"):
     """Best first. A positive `slack` loosens top-p and min-p by that much, and a negative one tightens them."""
     weights = weights_of(row, logits, temperature)
     order = np.flatnonzero(~np.isnan(weights))
     order = order[np.argsort(-row[order].astype(np.float32), kind="stable")]
     if temperature <= 0 or top_p <= 0:
         return order[:1]
+    whole = weights[order].sum()
     if top_k > 0:
         order = order[:top_k]
+    heavy = max(1, (weights[order] >= float(np.float32(min_p)) * (1 - slack)).sum())
     if top_p < 1 and len(order):
         mass = np.cumsum(weights[order])
-        order = order[: np.searchsorted(mass, (float(np.float32(top_p)) + slack) * mass[-1]) + 1]
-    if min_p > 0:
-        order = order[: max(1, (weights[order] >= float(np.float32(min_p)) * (1 - slack)).sum())]
-    return order
+        total = {"top_k": mass[-1], "top_k_and_min_p": mass[heavy - 1], "all": whole}[top_p_over]
+        order = order[: np.searchsorted(mass, (float(np.float32(top_p)) + slack) * total) + 1]
+    return order[:heavy]
 
 
 def distribution(row, logits, **filters):
@@ -56,7 +57,12 @@ def assert_filters_agree(backend, rows, logits, **filters):
 
 
 def on_backend(backend, arguments):
-    return {name: backend.array(value) if np.ndim(value) else value for name, value in arguments.items()}
+    def moved(value):
+        if isinstance(value, ks.Bias | ks.Penalties):
+            return type(value)(*map(moved, value))
+        return backend.array(value) if np.ndim(value) else value
+
+    return {name: moved(value) for name, value in arguments.items()}
 
 
 def varied_rows(rng, vocab, logits, dtype):
@@ -92,3 +98,51 @@ def varied_filters(rng, count, vocab, logits):
 def varied_batch(rng, count, vocab, logits, dtype):
     rows = varied_rows(rng, vocab, logits, dtype)
     return rows[np.resize(rng.permutation(len(rows)), count)], varied_filters(rng, count, vocab, logits)
+
+
+def pack(flags):
+    """Returns sets of tokens as xgrammar's int32 words."""
+    padded = np.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % 32)])
+    return np.packbits(padded, -1, bitorder="little").view(np.int32)
+
+
+def edited(rows, allowed=None, bias=None, penalties=None):
+    """Edits `[rows, vocab]` by NumPy. Sets are bool, and every array has an entry for each row."""
+    x = rows.astype(np.float32)
+    with np.errstate(all="ignore"):
+        for row, ids, values, length in zip(x, *bias, strict=True) if bias else ():
+            for token, first in zip(*np.unique(ids[: max(length, 0)], return_index=True), strict=True):
+                if 0 <= token < len(row) and not np.isnan(values[first]):
+                    row[token] += values[first]
+        if penalties:
+            counts, prompt = penalties[:2]
+            repetition, frequency, presence = (np.nan_to_num(np.float32(each))[:, None] for each in penalties[2:])
+            repetition = np.where(repetition > 0, repetition, np.float32(1))
+            x = np.where(prompt | (counts > 0), np.where(x > 0, x / repetition, x * repetition), x)
+            x = np.where(counts > 0, x - frequency * counts.astype(np.float32) - presence, x)
+    return x if allowed is None else np.where(allowed, x, np.float32(-np.inf))
+
+
+def varied_edits(rng, rows, biases=12, count_dtype=np.int32):
+    """Returns edits that strike the likely tokens, with repeated and invalid ids and parameters that are off."""
+    count, vocab = rows.shape
+    best = np.argsort(-rows.astype(np.float32), 1)[:, : 3 * biases]
+    ids = np.take_along_axis(best, rng.integers(best.shape[1], size=(count, biases)), 1)
+    ids = np.where(rng.random(ids.shape) < 0.3, rng.integers(-2, vocab + 2, ids.shape), ids)
+    values = np.where(rng.random(ids.shape) < 0.1, np.nan, 3 * rng.normal(size=ids.shape)).astype(np.float32)
+    counts, prompt = rng.integers(1, 4, rows.shape) * (rng.random(rows.shape) < 0.02), rng.random(rows.shape) < 0.02
+    np.put_along_axis(counts, best[:, ::3], 2, 1)
+    np.put_along_axis(prompt, best[:, ::2], True, 1)
+    choices = [1, 1.3, 0.8, np.nan, -1], [0, 0.4, -0.2, np.nan], [0, 0.5, np.nan]
+    return {
+        "allowed": rng.random(rows.shape) < rng.choice([1, 1, 0.5, 0.01], (count, 1)),
+        "bias": ks.Bias(ids, values, rng.integers(-1, 2 * biases, count)),
+        "penalties": ks.Penalties(
+            counts.astype(count_dtype), prompt, *[rng.choice(np.float32(c), count) for c in choices]
+        ),
+    }
+
+
+def packed(edits):
+    prompt = pack(edits["penalties"].prompt)
+    return edits | {"allowed": pack(edits["allowed"]), "penalties": edits["penalties"]._replace(prompt=prompt)}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import keysift as ks
+from keysift.backends.numpy import NumpyBackend
 from keysift.sampling import calls
 from tests.backends import FLOATS, INTEGERS, bfloat16
 
@@ -29,6 +30,33 @@ def test_views_act_as_their_copies(backend, rng, dtype, top_k):
         strided, dense = backend.array(padded)[view], backend.array(padded[view])
         for call in (lambda x: ks.sample(x, top_k, 0.9, seed=3), lambda x: ks.filter_logits(x, top_k, 0.9)):
             backend.assert_same(call(strided), backend.numpy(call(dense)))
+
+
+def test_sliced_and_expanded_views_are_read_in_place(rng, monkeypatch):
+    padded = rng.random((2, 3, 4, 50)).astype(np.float32)
+    views = padded[:, :2, 0, 3:], padded[:, :2], padded[..., :3, 1:], np.broadcast_to(padded[:, 0, :1], (2, 5, 50))
+    expected = [ks.sample(view.copy(), seed=1) for view in views]
+    monkeypatch.setattr(NumpyBackend, "_adopt", None)
+    for view, tokens in zip(views, expected, strict=True):
+        np.testing.assert_array_equal(ks.sample(view, seed=1), tokens)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 1), (1, 3)], ids=str)
+def test_parameters_broadcast(backend, rng, rows, shape):
+    def arguments(to):
+        top_k, offset, counts, allowed = (backend.array(np.broadcast_to(each, to + each.shape[2:])) for each in small)
+        return {"top_k": top_k, "offset": offset}, {"allowed": allowed, "penalties": ks.Penalties(counts, None, top_k)}
+
+    small = *rng.integers(1, 50, (2, *shape)), rng.integers(2, size=(*shape, 300)), rng.random((*shape, 300)) < 0.5
+    rows, (plain, edits), (full, full_edits) = (
+        backend.array(rows.reshape(2, 3, 300)),
+        arguments(shape),
+        arguments((2, 3)),
+    )
+    for given, expected in (plain, full), (plain | edits, full | full_edits):
+        backend.assert_same(
+            ks.sample_logits(rows, seed=1, **given), backend.numpy(ks.sample_logits(rows, seed=1, **expected))
+        )
 
 
 def test_broadcast_and_read_only_rows(rows):
@@ -116,7 +144,7 @@ def test_graph_replays_draw_anew_and_read_their_seeds(torch_backend):
         ({"top_k": np.ones(6)}, TypeError, "top_k must hold integers"),
         ({"top_k": np.ones(5, int)}, ValueError, r"top_k must be a scalar or have the shape \(6,\)"),
         ({"top_p": np.ones((6, 1))}, ValueError, r"top_p .* got the shape \(6, 1\)"),
-        ({"top_p": np.ones(1)}, ValueError, r"top_p .* got the shape \(1,\)"),
+        ({"seed": np.ones(1, int)}, ValueError, r"seed .* got the shape \(1,\)"),
         ({"top_p": "0.9"}, TypeError, "top_p must be a number"),
         ({"top_p": np.ones(6, bool)}, TypeError, "top_p must hold numbers"),
         ({"top_p": np.nan}, ValueError, "top_p must be a number, got NaN"),
@@ -129,6 +157,22 @@ def test_graph_replays_draw_anew_and_read_their_seeds(torch_backend):
         ({"default": 0.5}, TypeError, "default must be an integer"),
         ({"default": 2**63}, ValueError, "default must fit"),
         ({"logprobs": True}, ValueError, "logprobs must be"),
+        ({"top_p_over": "min_p"}, ValueError, "top_p_over must be"),
+        ({"top_logprobs": 1025}, ValueError, "top_logprobs must be at most 1024"),
+        ({"top_logprobs": True}, TypeError, "top_logprobs must be an integer"),
+        ({"allowed": np.ones((6, 300), np.int32)}, ValueError, "make it bool, or pack it into 10 words"),
+        ({"allowed": np.ones((6, 300))}, TypeError, "allowed must be bool, or int32 words"),
+        ({"allowed": np.ones((5, 300), bool)}, ValueError, r"allowed must have the leading shape \(6,\)"),
+        ({"allowed": True}, ValueError, "allowed must have at least one axis"),
+        ({"allowed_rows": [0] * 6}, ValueError, "allowed_rows needs `allowed`"),
+        ({"bias": {3: 1.0}}, TypeError, "bias must be a ks.Bias"),
+        ({"bias": ks.Bias([1, 2], [1.0])}, ValueError, "must be equally long"),
+        ({"bias": ks.Bias(np.ones(1), [1.0])}, TypeError, "bias.ids must hold integers"),
+        ({"penalties": ks.Penalties(None)}, TypeError, "penalties.counts must be an array"),
+        ({"penalties": ks.Penalties(np.ones((6, 9), int))}, ValueError, "a count for each of 300 tokens"),
+        ({"penalties": ks.Penalties(np.ones(300, int), repetition=0)}, ValueError, "repetition must be above 0"),
+        ({"slots": [0] * 6, "top_k": [1] * 3, "top_p": [1.0] * 4}, ValueError, r"top_p .* \(3,\), one for each slot"),
+        ({"slots": np.ones(6)}, TypeError, "slots must hold integers"),
     ],
 )
 def test_bad_parameters(backend, rows, arguments, error, message):

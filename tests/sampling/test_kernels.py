@@ -2,26 +2,45 @@
 
 import numpy as np
 
-from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64
+from keysift.core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64
 from keysift.core.operation import Spec
 from keysift.cpu import jit
 from keysift.cpu.math import natural_log, power_of_two
 from keysift.cpu.philox import philox
 from keysift.cuda.plan import Plan
-from keysift.sampling.ops import FILTER, FILTERED_LOGPROBS, RAW_LOGPROBS, SAMPLE, TOKENS, Options
+from keysift.sampling.ops import SAMPLE, STAGE
+from keysift.sampling.options import (
+    FILTER,
+    FILTERED_LOGPROBS,
+    NO_FILTER,
+    ONLY_TOP_P,
+    RAW_LOGPROBS,
+    TOKENS,
+    Inputs,
+    Options,
+)
 
 
 def test_kernels_compile_and_need_no_workspace(offline_gpu):
-    for name, job, dtype in [
-        ("probs", TOKENS, FLOAT32),
-        ("probs", FILTER, FLOAT16),
-        ("logits", RAW_LOGPROBS, BFLOAT16),
-        ("logits", FILTERED_LOGPROBS, FLOAT32),
-        ("logits", FILTER, FLOAT32),
+    for options, dtype, vocab in [
+        (Options("probs", TOKENS, INT64, filters=ONLY_TOP_P), FLOAT32, 128_256),
+        (Options("probs", FILTER, INT64), FLOAT16, 128_256),
+        (Options("logits", RAW_LOGPROBS, INT64), BFLOAT16, 128_256),
+        (Options("logits", FILTERED_LOGPROBS, INT64, filters=NO_FILTER), FLOAT32, 4),
     ]:
-        plan = Plan(offline_gpu, SAMPLE, Options(name, job, INT64), Spec((4, 128_256), dtype), *[None] * 6)
-        assert plan.workspace == 0
-    offline_gpu.assert_compiled_all("sampling")
+        assert Plan(offline_gpu, SAMPLE, options, Spec((4, vocab), dtype), *[None] * 6).workspace == 0
+    offline_gpu.assert_compiled_all("sampling", ("sample_short_rows", "score_rows", "judge_drafts", "follow_chains"))
+
+
+def test_the_stage_compiles_and_its_workspace_follows_the_rows(offline_gpu):
+    shapes = {"allowed": (2,), "bias_ids": (4, 9), "counts": (4, 500), "prompt": (4, 16), "drafts": (4, 2)}
+    edits = {name: Spec(shape, INT32) for name, shape in shapes.items()} | {"bias_values": Spec((4, 9), FLOAT32)}
+    verify = Inputs(Spec((4, 3, 500), BFLOAT16), draft_values=Spec((4, 2, 500), FLOAT32), **edits)
+    options = Options("logits", TOKENS, INT64, filters=NO_FILTER)
+    assert Plan(offline_gpu, STAGE, options, *verify).workspace <= 512
+    scored = options._replace(job=RAW_LOGPROBS, top_count=5)
+    assert Plan(offline_gpu, STAGE, scored, *Inputs(Spec((4, 500), BFLOAT16))).workspace <= 512
+    offline_gpu.assert_compiled_all("sampling", ("sample_rows", "sample_by_estimates", "sample_tiny_rows"))
 
 
 def test_philox_gives_the_published_answers():

@@ -72,6 +72,10 @@ class Backend(ABC):
         array = self.asarray(value, name)
         return array, array.shape[-1] if array.ndim else 1
 
+    def strides(self, value: Any) -> Sequence[int] | None:
+        """Returns an argument's strides in elements, if `run` may take it where it lies."""
+        return None
+
     def is_array(self, value: Any) -> bool:
         """Returns whether an argument that lives here is an array, and not a list or column that is read as one."""
         return True

@@ -106,11 +106,14 @@ class NumpyBackend(Backend):
 
     @untraced
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
-        if type(value) is np.ndarray and value.flags.aligned and value.dtype.isnative and self.dtype(value).is_number:
-            stride = row_stride(value.shape, [step // value.itemsize for step in value.strides])
-            if stride is not None:
-                return value, stride
+        if (strides := self.strides(value)) and (stride := row_stride(value.shape, strides)) is not None:
+            return value, stride
         return super().as_rows(value, name)
+
+    def strides(self, value: Any) -> Sequence[int] | None:
+        if type(value) is np.ndarray and value.flags.aligned and value.dtype.isnative and self.dtype(value).is_number:
+            return [step // value.itemsize for step in value.strides]
+        return None
 
     def is_array(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)

@@ -11,3 +11,6 @@ WEIGHT_BITS: Final = 39
 """No token weighs more than `2**WEIGHT_BITS`."""
 TWO_OVER_LN2: Final = 2.88539008
 """Turns half a difference of logits into an exponent of two."""
+
+ACCEPTANCE_ATTEMPT: Final = 1 << 31
+"""Verification numbers its random words from here on, where no plain draw's attempts reach."""

@@ -19,6 +19,38 @@ MAX_BATCHES: Final = 8
 MAX_CANDIDATES: Final = 3 * MAX_SORTED_K
 MAX_ENUMERATED: Final = 160
 """More candidates than this are sorted in buckets."""
+LIKELY_TAIL_TOKENS: Final = 8192
+"""The search for top-p's threshold first supposes that it is as heavy as if so few tokens shared the dropped mass."""
+
+COUNTED_LOADS: Final = 4
+"""A thread loads so many vectors at once where their counts come with them."""
+COUNTED_BLOCKS: Final = 1
+"""A multiprocessor holds so many blocks of a kernel that reads counts. With more, their registers would spill."""
+MARK_WORDS: Final = 512
+"""A filter of so many words tells which tokens may have a bias or be a draft."""
+BIAS_BUCKETS: Final = 512
+SHARED_BIASES: Final = 256
+"""So many of a row's biases lie in shared memory, and the others in the workspace."""
+
+TINY_VOCABS = (8, 32)
+"""An unfiltered row of up to so many tokens lies in one thread's registers. Each size has its kernel."""
+MAX_SHORT_VOCAB = 8192
+"""A row of up to so many tokens lies whole in shared memory."""
+MAX_FILTERED_SHORT_VOCAB = 992
+"""This limit applies to filtered rows, and only if there are more than a few."""
+FEW_ROWS_PER_MULTIPROCESSOR = 2
+MAX_SHORT_BIAS_PAIRS = 8192
+"""A short row compares each token with every bias, at most so many times in all."""
+SHORT_THREADS: Final = 128
+"""Rows that need at most a warp each share a block of so many threads."""
+MAX_SHORT_THREADS: Final = 512
+SHORT_ITEMS = 31
+"""A thread takes up to so many tokens of a short row. It must be odd, and below 64."""
+FILTERED_SHORT_ITEMS = 31
+"""The quickselect has a bit of one word for each of a thread's tokens."""
+MIN_SHORT_ITEMS = 5
+SHORT_THREADS_PER_MULTIPROCESSOR = 1024
+"""Until the GPU has so many threads, rows are spread over more of them, down to `MIN_SHORT_ITEMS` for each."""
 
 CPU_GRAIN = 200_000
 """So many tokens are worth a thread."""

@@ -88,11 +88,14 @@ class CupyBackend(GpuBackend):
         return super().asarray(value, name, dtype)
 
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
-        if self._is_here(value) and not value.flags.c_contiguous and not any(s % value.itemsize for s in value.strides):
-            stride = row_stride(value.shape, [step // value.itemsize for step in value.strides])
-            if stride is not None:
-                return value, stride
+        if (strides := self.strides(value)) and (stride := row_stride(value.shape, strides)) is not None:
+            return value, stride
         return super().as_rows(value, name)
+
+    def strides(self, value: Any) -> list[int] | None:
+        if self._is_here(value) and not value.flags.c_contiguous and not any(s % value.itemsize for s in value.strides):
+            return [step // value.itemsize for step in value.strides]
+        return None
 
     def plain(self, array: Array, name: str) -> Array:
         return array if type(array) is cupy.ndarray else array.view(type=cupy.ndarray)

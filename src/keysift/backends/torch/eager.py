@@ -77,6 +77,10 @@ class TorchBackend(Backend):
                 return value, stride
         return super().as_rows(value, name)
 
+    def strides(self, value: Any) -> Sequence[int] | None:
+        is_fit = type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value)
+        return value.stride() if is_fit and not is_transforming() else None
+
     def plain(self, array: Array, name: str) -> Array:
         if is_dynamo_compiling():
             return array

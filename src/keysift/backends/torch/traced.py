@@ -56,6 +56,9 @@ class TracedTorchBackend(TorchBackend):
         tensor = self.asarray(value, name)
         return tensor, tensor.shape[-1] if tensor.ndim else 1
 
+    def strides(self, value: Any) -> None:
+        return None
+
     def _from_numbers(self, value: Any, name: str, dtype: DType | None) -> Array:
         numbers = _flat(value)
         if dtype is None:

@@ -25,49 +25,50 @@ template <int THREADS> struct alignas(16) WeightHistogram {
   }
 };
 
-// Returns a threshold that keeps the fewest greatest keys whose weights reach `needed`, or `low` if all fall short.
-// The threshold must lie from `low` to `high`, and no key may exceed `high`.
-// - `visit(low, high, offer)` calls `offer(key, weigh)` for at least this thread's keys in that range, where `weigh()`
-//   gives the key's weight, a `u64` or a `UnitWeight`.
-// - `least_weight(low)` is at most the weight of any key from `low` up.
-template <int THREADS, class Visit, class LeastWeight>
-__device__ __forceinline__ u64 weighted_radix_select(
-    const ClusterGroup<THREADS>& group, u64 needed, u64 low, u64 high, Visit visit, LeastWeight least_weight,
-    WeightHistogram<THREADS>& histogram, BlockScratch& scratch) {
+// Holds the keys from `low` to `high`, among which the greatest must still give the weight `needed`.
+struct WeightedRange {
+  u64 low, high, needed;
+  u64 weight;  // That of all keys in the range. A pass sets it.
+};
+
+// Makes one pass, which narrows the range to the bin where the weights reach `needed`. If they all fall short, it
+// returns false and leaves the range's ends alone. `visit(offer)` calls `offer(key, weigh)` for at least this thread's
+// keys in the range, where `weigh()` gives the key's weight, a `u64` or a `UnitWeight`.
+template <int THREADS, class Visit>
+__device__ __forceinline__ bool weighted_radix_pass(
+    const ClusterGroup<THREADS>& group, WeightedRange& range, Visit visit, WeightHistogram<THREADS>& histogram,
+    BlockScratch& scratch) {
   using TwoBins = Pack<u64, 2>;
   TwoBins* bins = reinterpret_cast<TwoBins*>(&histogram) + threadIdx.x;
-  const int bin_bits = 31 - __clz(WeightHistogram<THREADS>::BINS);
-  while (low < high) {
-    int shift = max(0, 64 - __clzll(high - low) - bin_bits);
-    *bins = {};
-    __syncthreads();
-    visit(low, high, [&](u64 key, auto weigh) {
-      if (u64 behind = high - key; behind <= high - low) histogram.add(int(behind >> shift), weigh());
-    });
-    cluster_sync();
-    u64 even = 0, odd = 0;
-#pragma unroll 2
-    for (int block = 0; block < group.size; ++block) {
-      TwoBins theirs = *cluster_map(bins, block);
-      even += theirs.at[0];
-      odd += theirs.at[1];
-    }
-    LazyBlockScan<THREADS> scan(even + odd, scratch.scan);
-    u64 &bin = scratch.words[0], &needed_in_bin = scratch.words[1], &bin_weight = scratch.words[2];
-    if (u64 offset = scan.offset_of(needed - 1); offset < scan.own) {
-      bool is_odd = offset >= even;
-      bin = 2 * threadIdx.x + is_odd;
-      needed_in_bin = offset + 1 - (is_odd ? even : 0);
-      bin_weight = is_odd ? odd : even;
-    }
-    cluster_sync();
-    if (scan.total < needed) break;
-    high -= bin << shift;
-    low = max(low, high - min(high, (1ull << shift) - 1));
-    needed = needed_in_bin;
-    if (bin_weight - needed < least_weight(low)) break;  // No key of this bin can be spared.
+  const u64 high = range.high, span = high - range.low;
+  const int shift = max(0, bit_length(span) - bit_length(WeightHistogram<THREADS>::BINS - 1));
+  *bins = {};
+  __syncthreads();
+  visit([&](u64 key, auto weigh) {
+    if (u64 behind = high - key; behind <= span) histogram.add(int(behind >> shift), weigh());
+  });
+  cluster_sync();
+  u64 even = 0, odd = 0;
+#pragma unroll 4
+  for (int block = 0; block < group.size; ++block) {
+    TwoBins theirs = *cluster_map(bins, block);
+    even += theirs.at[0];
+    odd += theirs.at[1];
   }
-  return low;
+  LazyBlockScan<THREADS> scan(even + odd, scratch.scan);
+  u64 &bin = scratch.words[0], &needed_in_bin = scratch.words[1], &bin_weight = scratch.words[2];
+  if (u64 offset = scan.offset_of(range.needed - 1); offset < scan.own) {
+    bool is_odd = offset >= even;
+    bin = 2 * threadIdx.x + is_odd;
+    needed_in_bin = offset + 1 - (is_odd ? even : 0);
+    bin_weight = is_odd ? odd : even;
+  }
+  cluster_sync();
+  range.weight = scan.total;
+  if (scan.total < range.needed) return false;
+  range.high -= bin << shift;
+  range = {max(range.low, range.high - min(range.high, (1ull << shift) - 1)), range.high, needed_in_bin, bin_weight};
+  return true;
 }
 
 }  // namespace ks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 
 from keysift.backends import Array
 from keysift.cpu import jit
-from keysift.cpu.intrinsics import bit_cast, prefetch, trailing_zeros
+from keysift.cpu.half import as_float32, widen_bfloat16, widen_float16
+from keysift.cpu.intrinsics import call, prefetch, trailing_zeros
 from keysift.cpu.weighted_select import weighted_select
 from keysift.sampling.cpu.weights import INFINITY, Scale, holds, index_of, key_of, value_of, weight_of
 from keysift.sampling.layout import INDEX_BITS
@@ -47,14 +48,36 @@ def widen(source: Array, start: int, is_bfloat16: bool, row: Array) -> None:
     halves = source[start:]
     if is_bfloat16:
         for i in range(len(row)):
-            row[i] = bit_cast(np.uint32(halves[i] << 16), np.float32)
-        return
-    for i in range(len(row)):
-        bits = np.int32(halves[i])
-        magnitude = bits & 0x7FFF
-        normal = bit_cast(np.int32((magnitude << 13) + ((224 if magnitude >= 0x7C00 else 112) << 23)), np.float32)
-        value = np.float32(np.int32(magnitude)) * np.float32(2.0**-24) if magnitude < 0x400 else normal
-        row[i] = -value if bits & 0x8000 else value
+            row[i] = as_float32(widen_bfloat16(halves[i]))
+    else:
+        for i in range(len(row)):
+            row[i] = as_float32(widen_float16(halves[i]))
+
+
+class Source(NamedTuple):
+    """Holds the rows' memory, as float32 or as the bits of 16-bit floats. Kernels take it as a plain tuple."""
+
+    floats: Array
+    halves: Array
+    is_bfloat16: bool
+    vocab: int
+    editor: Array
+    """It is empty, or holds the address of `edit_row` and then what that reads."""
+    buffer_length: int
+    """A thread needs so many floats to load a row: none if rows are read in place."""
+
+
+@jit.kernel  # A helper cannot return a slice.
+def load_row(source: Source, start: int, number: int, buffer: Array) -> Any:
+    """Returns a draw's edited row. The editor is called by address, so that it is compiled once for all kernels."""
+    row = source.floats[start : start + source.vocab]
+    if len(source.halves):
+        row = buffer[: source.vocab]
+        widen(source.halves, start, source.is_bfloat16, row)
+    if len(source.editor):
+        call(source.editor[0], (source.editor.ctypes.data, number, row.ctypes.data, buffer.ctypes.data, len(row)))
+        row = buffer[: source.vocab]
+    return row
 
 
 @jit.helper

@@ -29,7 +29,7 @@ struct Bounds {
 };
 
 // Each block bounds its share of k, and the least of their bounds holds for the row.
-template <class T>
+template <class Row>
 __device__ __forceinline__ Bounds find_bounds(
     Cluster& cluster, f32 own_max, const GroupMaxima& groups, int k, BoundScratch& scratch) {
   int wanted = cluster.per_block(k);
@@ -38,7 +38,7 @@ __device__ __forceinline__ Bounds find_bounds(
     least = enumeration_select<THREADS>(wanted, scratch.coarse_maxima);
   } else if (k && wanted <= GROUPS * THREADS) {
     auto key = [](f32 value) { return ordered_number(value); };
-    least = radix_select_bound(wanted, groups, key, is_same<T, bf16> ? 2 : 4, scratch.radix);
+    least = radix_select_bound(wanted, groups, key, 4 - Row::ZERO_BITS / 8, scratch.radix);
   }
   const u64* words = cluster.all_gather(u64(warp_reduce(most, Max())) << 32 | warp_reduce(least, Min()));
   static_assert(WARPS % 4 == 0 && MAX_CLUSTER * WARPS <= 4 * WARP, "each lane reads four words");

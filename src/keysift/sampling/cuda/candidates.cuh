@@ -10,9 +10,9 @@ constexpr int BUCKETS = 2 * THREADS;
 
 // Lists the tokens of a prefix in the first block, in any order, and returns their number. If that is over `room`,
 // the list is useless. `count` must start as zero.
-template <class T>
+template <class Row>
 __device__ __forceinline__ int gather_candidates(
-    Cluster& cluster, const ChunkMaxima<T>& maxima, SortKey threshold, int room, SortKey* list, u32& count) {
+    Cluster& cluster, const ChunkMaxima<Row>& maxima, SortKey threshold, int room, SortKey* list, u32& count) {
   f32 least = value_of(threshold);
   maxima.visit(least, [&](const auto& values, int first) {
     u32 reached = 0;
@@ -23,10 +23,7 @@ __device__ __forceinline__ int gather_candidates(
     while (reached) {
       int next = 31 - __clz(reached);
       reached ^= 1u << next;
-      f32 value = values.at[0];
-#pragma unroll
-      for (int j = 1; j < width_of(values); ++j) value = j == next ? values.at[j] : value;
-      SortKey key = key_of(value, first + next);
+      SortKey key = key_of(element(values, next), first + next);
       if (key < threshold) continue;
       if (u32 at = atomicAdd(&count, 1u); at < room) list[at] = key;
       else least = infinity();  // The list is useless already.
@@ -60,11 +57,6 @@ __device__ __forceinline__ const SortKey* sort_candidates(
   return list;
 }
 
-struct Kept {
-  SortKey threshold;
-  u64 mass;
-};
-
 // Holds the sorted top-k of a row, two tokens to a thread, with the mass that precedes each. If they fit in the first
 // warp, the other warps stay out.
 struct Candidates {
@@ -96,9 +88,8 @@ struct Candidates {
     before[0] = before[1] - first;
   }
 
-  // Applies top-p and min-p's threshold. What they keep is a prefix and never empty, so exactly one token ends it.
-  __device__ Kept filter(f32 top_p, SortKey least, BlockScratch& scratch) const {
-    u64 needed = top_p < 1.0f ? mass_needed(top_p, total) : total + 1;
+  // Applies top-p's mass and min-p's threshold. They keep a prefix that is never empty, so exactly one token ends it.
+  __device__ Kept filter(u64 needed, SortKey least, BlockScratch& scratch) const {
     auto is_kept = [&](int i) { return keys[i] >= least && before[i] < needed; };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

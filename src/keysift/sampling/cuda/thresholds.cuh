@@ -20,14 +20,17 @@ template <class Scale> struct ByMass {
   __device__ u64 least_weight(f32 value) const { return weight(value) / 2; }
 };
 
-// Returns the threshold of the shortest prefix whose measure reaches `needed`, or `low` if all fall short.
-// The threshold must lie from `low` to `high`, and no sort key may exceed `high`.
-template <class T, class Measure>
-__device__ __forceinline__ SortKey find_threshold(
-    Cluster& cluster, const ChunkMaxima<T>& maxima, Measure measure, u64 needed, SortKey low, SortKey high,
-    Histogram& histogram, BlockScratch& scratch) {
-  auto visit = [&](SortKey from, SortKey to, auto offer) {
-    f32 least = value_of(from), most = value_of(to);
+// Finds the shortest prefix whose measure reaches `needed`, or the prefix `low` if all fall short. It looks first at
+// the tokens from `guess` up, which should be few. No sort key may exceed `high`. Without `WANTS_THRESHOLD`, only the
+// measure comes out right, which spares the passes that choose among equal values.
+template <bool WANTS_THRESHOLD, class Row, class Measure>
+__device__ __forceinline__ Kept find_prefix(
+    Cluster& cluster, const ChunkMaxima<Row>& maxima, Measure measure, u64 needed, SortKey low, SortKey guess,
+    SortKey high, Histogram& histogram, BlockScratch& scratch) {
+  constexpr u64 STEP = 1ull << (INDEX_BITS + Row::ZERO_BITS);  // The keys of neighbouring values lie so far apart.
+  WeightedRange range = {max(low, guess), high, needed};
+  auto visit = [&](auto offer) {
+    f32 least = value_of(range.low), most = value_of(range.high);
     maxima.visit(least, [&](const auto& values, int first) {
 #pragma unroll
       for (int j = 0; j < width_of(values); ++j) {
@@ -36,8 +39,38 @@ __device__ __forceinline__ SortKey find_threshold(
       }
     });
   };
-  auto least_weight = [&](SortKey from) { return measure.least_weight(value_of(from)); };
-  return weighted_radix_select(cluster, needed, low, high, visit, least_weight, histogram, scratch);
+#pragma unroll 1
+  while (true) {
+    if (!weighted_radix_pass(cluster, range, visit, histogram, scratch)) {
+      if (range.low == low) return {low, needed - range.needed + range.weight};
+      range = {low, range.low - 1, range.needed - range.weight};
+      continue;
+    }
+    // The range shrinks to the keys that tokens can have. It holds one at least.
+    SortKey greatest = range.high & -STEP, least = (range.low + STEP - LAST_INDEX - 1) & -STEP;
+    range.high = min(range.high, greatest + LAST_INDEX);
+    range.low = max(range.low, least + (LAST_INDEX + 1 - maxima.row.length));
+    u64 above = needed - range.needed, spare = range.weight - range.needed;
+    bool keeps_range = range.low == range.high || spare < measure.least_weight(value_of(least));
+    if (keeps_range) return {range.low, above + range.weight};
+    if constexpr (!WANTS_THRESHOLD) {
+      if (least == greatest) return {0, needed + spare % measure.weight(value_of(least))};
+    }
+  }
+}
+
+// Finds the shortest prefix that has the mass `needed`, a share `top_p` of some total, or `low` if that is shorter.
+template <bool WANTS_THRESHOLD, class Row, class Scale>
+__device__ __forceinline__ Kept find_nucleus(
+    Cluster& cluster, const ChunkMaxima<Row>& maxima, const Scale& scale, f32 top_p, u64 needed, SortKey low,
+    Histogram& histogram, BlockScratch& scratch) {
+  // Top-p drops at least so many times the best token's weight. A token is never needed if a whole row of its like
+  // could not fill that, and most rows need only tokens of which a few thousand would.
+  f32 dropped = (1.0f - top_p) * fmaxf(f32(needed) / f32(weight_of(scale, scale.top)), 1.0f);
+  low = max(low, scale.at_least(fminf(dropped / (4.0f * maxima.row.length), 1.0f)));
+  SortKey guess = scale.at_least(fminf(dropped / LIKELY_TAIL_TOKENS, 1.0f));
+  return find_prefix<WANTS_THRESHOLD>(
+      cluster, maxima, ByMass<Scale>{scale}, needed, low, guess, key_of(scale.top, 0), histogram, scratch);
 }
 
 }  // namespace ks::sampling

@@ -31,6 +31,12 @@ __device__ __forceinline__ f32 value_of(SortKey key) { return number_of(u32(key 
 __device__ __forceinline__ int index_of(SortKey key) { return LAST_INDEX - int(key & LAST_INDEX); }
 __device__ __forceinline__ SortKey threshold_at(f32 value) { return key_of(value, LAST_INDEX); }
 
+// The filters keep a prefix of this mass.
+struct Kept {
+  SortKey threshold;
+  u64 mass;
+};
+
 // Unpacks a threshold for testing many tokens. The prefix never holds a NaN.
 struct Prefix {
   f32 value, next_value;
@@ -81,7 +87,8 @@ __device__ __forceinline__ u64 mass_needed(f32 p, u64 total) {
 // - `LOWEST`, the least value with any weight, and `all()`, the threshold that keeps the tokens with weight;
 // - `share(x)`, from 0 to 1, and 0 for NaN and below `LOWEST`. An infinite `top` counts as the largest float;
 // - `at_least(ratio)`, the threshold that keeps the tokens weighing at least `ratio` times as much as the best;
-// - `distance(x)`, which never falls as x falls from `top`, roughly as the logarithm of the weight does.
+// - `distance(x)`, which never falls as x falls from `top`, roughly as the logarithm of the weight does;
+// - `filtered(x, mass)` and `dropped()`, which a filtered row holds for a kept token and for any other.
 
 // Probabilities are scaled by a power of two, which is exact.
 struct ProbabilityScale {
@@ -96,6 +103,8 @@ struct ProbabilityScale {
   __device__ f32 share(f32 x) const { return __saturatef(x * factor); }
   __device__ SortKey at_least(f64 ratio) const { return threshold_at_least(ratio * f64(top)); }
   __device__ f32 distance(f32 x) const { return f32(__float_as_uint(top) - __float_as_uint(x)); }
+  __device__ f32 filtered(f32 x, u64 mass) const { return share(finite(x)) * FULL_WEIGHT / f32(mass); }
+  __device__ static f32 dropped() { return 0.0f; }
 };
 
 // Logits are halved first, so that no difference of two overflows.
@@ -112,6 +121,8 @@ struct LogitScale {
     return threshold_at_least(f64(top) + f64(finite(temperature)) * natural_log(ratio));
   }
   __device__ f32 distance(f32 x) const { return -fmaf(x, 0.5f, shift); }
+  __device__ f32 filtered(f32 x, u64) const { return x == infinity() ? x : x / temperature; }
+  __device__ static f32 dropped() { return -infinity(); }
   __device__ f32 log_probability(f32 x, u64 mass) const {
     f64 below_top = x == top ? 0.0 : (f64(x) - f64(top)) / f64(temperature);
     return f32(below_top - natural_log(f64(mass) / f64(FULL_WEIGHT)));

@@ -1,0 +1,69 @@
+"""The kernels for special cases give the bits of the CPU."""
+
+import numpy as np
+import pytest
+
+import keysift as ks
+from keysift.sampling import tuning
+from keysift.sampling.cuda import planner
+from tests.backends import bfloat16
+from tests.sampling.oracle import on_backend, varied_batch
+from tests.sampling.test_stage import assert_all_same
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("items", [3, 31])
+@pytest.mark.parametrize("vocab", [1, 4, 18, 32, 33, 100, 362, 990, 2049, 8192])
+def test_short_rows_give_the_bits_of_the_cpu(gpu_backend, on_cpu, rng, monkeypatch, vocab, items, filtered):
+    monkeypatch.setattr(tuning, "MIN_SHORT_ITEMS", items)
+    monkeypatch.setattr(tuning, "FEW_ROWS_PER_MULTIPROCESSOR", 0)
+    count = items + (10 if gpu_backend.emulated else 400)  # Plans are cached by shape.
+    if gpu_backend.emulated and vocab > 1000:
+        count = 5
+    for logits, dtype in (True, bfloat16), (False, np.float32):
+        rows, filters = varied_batch(rng, count, vocab, logits, dtype)
+        filters = {name: value for name, value in filters.items() if filtered or name == "temperature"}
+        calls = [(ks.sample_logits, {"seed": 1, "logprobs": kind}) for kind in ("raw", "filtered")]
+        for function, more in calls if logits else [(ks.sample, {"seed": 1}), (ks.filter_probs, {})]:
+            expected = on_cpu(function, rows, **filters, **more)
+            actual = function(gpu_backend.array(rows), **on_backend(gpu_backend, filters), **more)
+            assert_all_same(gpu_backend, *((actual, expected) if logits else ([actual], [expected])))
+
+
+@pytest.mark.parametrize("has_top_p", [False, True])
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "cluster"),
+    [
+        (8193, np.float32, 1),
+        (40_001, np.float32, 1),
+        (20_002, bfloat16, 2),
+        (33_003, np.float32, 4),
+        (300_001, np.float32, 8),
+    ],
+)
+def test_estimated_masses_give_the_tokens_of_exact_ones(
+    gpu_backend, on_cpu, rng, monkeypatch, vocab, dtype, cluster, has_top_p
+):
+    monkeypatch.setattr(planner, "_cluster_size", lambda gpu, *_: cluster if gpu.arch >= 90 else 1)
+    count = (16 if vocab < 10**5 else 8) if gpu_backend.emulated else 160
+    rows, filters = varied_batch(rng, count, vocab, False, np.float32)
+    # In these, much of the mass is in tokens that are lighter than the margin, or the scale is at an end of its range.
+    rows[0::8] = np.where(rng.random(vocab) < 1 / vocab, 1, rng.random(vocab) / 2**25)
+    rows[0::8, -1] = 1
+    rows[1::16], rows[9::16] = 3e38 * rng.random(vocab), 1e-42 * rng.normal(size=vocab)
+    rows[2] = -1
+    given = {"seed": 1} | ({"top_p": np.where(np.arange(count) == 3, 0, filters["top_p"])} if has_top_p else {})
+    rows = rows.astype(dtype)
+    gpu_backend.assert_same(
+        ks.sample(gpu_backend.array(rows), **on_backend(gpu_backend, given)), on_cpu(ks.sample, rows, **given)
+    )
+
+
+def test_draws_beside_a_boundary_start_again(gpu_backend, on_cpu, rng):
+    """A tenth of the mass is in tokens so light that no estimate can tell them apart."""
+    row = (rng.random(400_000) / 2**21).astype(np.float32)
+    row[1234] = 1
+    rows = np.broadcast_to(row, (12 if gpu_backend.emulated else 100, len(row)))
+    expected = on_cpu(ks.sample, rows, seed=2)
+    assert (expected != 1234).any()
+    gpu_backend.assert_same(ks.sample(gpu_backend.array(rows), seed=2), expected)
