@@ -1,6 +1,6 @@
 """Speed beside the peers: `python -m benchmarks [family]`. docs/performance.md gives the method."""
 
 FAMILIES = (
-    *("hashing", "indexing", "merging", "queueing", "selection", "sampling", "serving"),
+    *("hashing", "indexing", "eviction", "merging", "queueing", "selection", "sampling", "serving"),
     *("overheads", "jax", "distributed"),
 )

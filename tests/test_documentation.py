@@ -34,7 +34,7 @@ def test_the_oldest_versions_that_are_tested_are_those_declared():
         assert f"\n{name}=={version}.0" in (ROOT / "tests" / "oldest.txt").read_text()
 
 
-@pytest.mark.parametrize("module", WITH_EXAMPLES)
+@pytest.mark.parametrize("module", [*WITH_EXAMPLES, "keysift.nn"])
 def test_docstring_examples(module):
     for test in doctest.DocTestFinder().find(importlib.import_module(module), extraglobs={"ks": ks, "np": np}):
         assert_examples_hold(test)

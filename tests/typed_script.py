@@ -50,6 +50,8 @@ def containers(t: torch.Tensor, flag: bool) -> ks.TopK:
     assert_type(ks.distributed.ShardedIndexer().insert(t, mask=t), torch.Tensor)
     assert_type(ks.distributed.ShardedHashMap().find(t), ks.Found[torch.Tensor])
     assert_type(ks.nn.IdLookup(8)(t), torch.Tensor)
+    assert_type(ks.nn.IdLookup(8)(t, return_new=True), tuple[torch.Tensor, torch.Tensor])
+    assert_type(ks.nn.IdEmbedding(8, 4)(t, now=1), torch.Tensor)
     assert_type(ks.nn.SegmentTopK(2)(t, t), ks.TopK[torch.Tensor])
     return ks.topk(t, 2)
 

@@ -9,6 +9,7 @@ import keysift as ks
 from benchmarks import cuco
 from benchmarks.sweep import hashing_peers as peers
 from benchmarks.sweep.cases import Job, Way
+from benchmarks.sweep.eviction import evicting_insert
 from benchmarks.sweep.hashing_keys import Workload
 from benchmarks.sweep.hashing_peers import by_rows, codes, first_positions
 from benchmarks.sweep.tensors import DTYPES, assert_equal, clone, joined, plain, random_data, random_values, take
@@ -245,4 +246,4 @@ def indexer_decode(draw):
 
 
 OPERATIONS = (*[unique] * 4, *[map_insert] * 6, *[map_read] * 3, map_erase, map_erase)
-OPERATIONS += (*[indexer_insert] * 3, indexer_lookup, indexer_decode)
+OPERATIONS += (*[indexer_insert] * 3, indexer_lookup, indexer_decode, evicting_insert, evicting_insert)

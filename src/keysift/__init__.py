@@ -10,7 +10,7 @@ from keysift.core.forks import guard_forks as _guard_forks
 from keysift.cpu.hooks import compiler_locks as _compiler_locks
 from keysift.errors import FormatError, FrozenError
 from keysift.errors import refuse_torchscript as _refuse_torchscript
-from keysift.hashing import Found, HashMap, Indexer, unique
+from keysift.hashing import Evicted, Found, HashMap, Indexer, Usage, unique
 from keysift.merging import Merged, merge, merge_by_key
 from keysift.packing import pack, unpack
 from keysift.queueing import Popped, PriorityQueue
@@ -32,6 +32,7 @@ from keysift.storage.pickles import rebuild as _rebuild
 __version__ = "0.1.0"
 __all__ = [
     "Bias",
+    "Evicted",
     "FormatError",
     "Found",
     "FrozenError",
@@ -43,6 +44,7 @@ __all__ = [
     "PriorityQueue",
     "Sampled",
     "TopK",
+    "Usage",
     "Verified",
     "filter_logits",
     "filter_probs",

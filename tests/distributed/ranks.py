@@ -161,6 +161,32 @@ def training(job):
         assert lookup.eval()([4, 5]).tolist() == [0, 9]
 
 
+def eviction(job):
+    def trained(group, parts, **options):
+        embedding = ks.nn.IdEmbedding(20, 3, process_group=group, **options).to(job.device).double()
+        if group is None or job.rank == 0:
+            start = ks.nn.IdEmbedding(20, 3, **options)
+            start(torch.tensor([1, 2, 2, 3, 3]), now=4 if options["evict"] else None)
+            embedding.load_state_dict(start.state_dict())
+        wrapped = torch.nn.parallel.DistributedDataParallel(embedding) if group else embedding
+        embedding.track(optimizer := torch.optim.Adam(embedding.parameters(), 0.1))
+        rng, times = np.random.default_rng(0), np.arange(job.size)[parts]
+        for step in range(8):
+            ids, admit = rng.integers(0, 15, (job.size, 8)) + 4 * step, rng.random((job.size, 8)) < 0.8
+            now = 20 + int(times.max()) if step == 5 and options["evict"] else None
+            optimizer.zero_grad()
+            wrapped(job.backend.array(ids[parts]), admit=admit[parts], now=now).sin().mean().backward()
+            optimizer.step()
+        return embedding.state_dict()
+
+    for options in {"evict": "lfu", "min_count": 2}, {"evict": None}:
+        torch.testing.assert_close(
+            trained(dist.group.WORLD, job.rank, **options), trained(None, slice(None), **options)
+        )
+    with pytest.raises(ValueError, match="return_new"):
+        ks.nn.IdLookup(9, process_group=dist.group.WORLD)([1], return_new=True)
+
+
 def different_tables(job):
     lookup = ks.nn.IdLookup(8, process_group=dist.group.WORLD).to(job.device)
     for loader, expected in [(0, [0, 1, 2, 3]), (job.size - 1, [0, 1, 2, 3] if job.size > 1 else [2, 3, 1, 0])]:

@@ -34,7 +34,7 @@ def launch(size, folder, *checks, backend="gloo", device="cpu"):
 def test_four_ranks_save_and_fewer_load(tmp_path):
     launch(4, tmp_path, *EVERYTHING, "save")
     launch(3, tmp_path, "load", *EVERYTHING, "death")
-    launch(2, tmp_path, "load", *EVERYTHING)
+    launch(2, tmp_path, "load", *EVERYTHING, "eviction")
     launch(1, tmp_path, "load", "bad_input")
     ranks.assert_loaded(*(ks.load(tmp_path / name) for name in ("m", "ix", "empty")))
 
@@ -60,7 +60,7 @@ def test_four_ranks_save_and_fewer_load(tmp_path):
 def test_ranks_on_one_gpu(torch_backend, tmp_path, transport, size):
     if not torch_backend.on_gpu:
         pytest.skip("needs a GPU")
-    launch(size, tmp_path, *EVERYTHING, "save", "load", backend=transport, device="cuda")
+    launch(size, tmp_path, *EVERYTHING, "eviction", "save", "load", backend=transport, device="cuda")
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -12,6 +12,7 @@ import keysift as ks
 from keysift import backends
 from keysift.cuda.plan import Launch, Plan
 from keysift.distributed.ops import PARTITION
+from keysift.hashing.eviction.ops import RESET_ROWS
 from tests.backends import TorchBackend, random_values
 from tests.device_code import kernels_in
 
@@ -50,6 +51,20 @@ def hashing(array, rng):
     indexer.insert(keys, return_new=True)
     indexer.decode(keys)
     ks.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    eviction(array, rng)
+
+
+def eviction(array, rng):
+    for evict, key_shape in ("lru", (3,)), ("lfu", ()):
+        cache = ks.Indexer(2000, key_shape=key_shape, evict=evict, min_idle=2)
+        for n in 3000, 0, 300, 300, 300, 9000, 300:
+            keys = array(rng.integers(0, 20 if key_shape else 8000, (n, *key_shape)))
+            cache.insert(keys, mask=array(rng.random(n) < 0.9), return_new=True, return_evicted=True)
+        cache.halve_uses()
+        cache.usage(array(rng.integers(-(2**40), 2**40, 99) >> rng.integers(0, 40, 99)))
+        cache.clear()
+    matrix, rows = array(np.zeros((50, 67), "f2")), array(rng.permutation(50))
+    backends.backend_of(matrix, "matrix").update(RESET_ROWS, [matrix], (rows, rows > 9, rows), (), (0.5, 1))
 
 
 def merging(array, rng):

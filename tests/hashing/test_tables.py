@@ -179,7 +179,7 @@ def plan_everything(gpu, n):
 
 def test_kernels_compile(offline_gpu):
     list(plan_everything(offline_gpu, 10**7))
-    offline_gpu.assert_compiled_all("hashing")
+    offline_gpu.assert_compiled_all("hashing/cuda")
 
 
 @pytest.mark.parametrize("n", [10**5, 10**8, 2**31 + 5])

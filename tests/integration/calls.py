@@ -103,6 +103,14 @@ def indexer_step(ix, keys, values, mask):
     return before, ids, new, ix.decode(ids), ix.lookup(keys + 1), ix.size, ix.overflowed
 
 
+def evicting_step(ix, keys, values, mask):
+    ids, new, evicted = ix.insert(keys, mask=mask, return_new=True, return_evicted=True)
+    before = ix.usage(ids)
+    ix.halve_uses()
+    again = ix.insert(keys + 1, now=ix.clock + 2, return_evicted=True)
+    return ids, new, evicted, before, again, ix.insert(keys * 2, now=3), ix.usage(ids), ix.clock, ix.overflowed
+
+
 def queue_step(q, keys, values, mask):
     q.push(values, {"id": keys}, mask=mask)
     return q.peek(3), q.pop(20), q.pop(5, limit=values[0]), q.pop(2, limit=-50), q.size, q.overflowed

@@ -12,7 +12,7 @@ from tests import processes
 
 torch = pytest.importorskip("torch")
 
-from examples import ngram, recommender  # noqa: E402
+from examples import gpu_cache, ngram, recommender  # noqa: E402
 
 TEXT = "Café au lait, café noir.\nCafé au LAIT!"
 
@@ -59,10 +59,21 @@ def test_the_demo_names_bad_input(monkeypatch, capsys, tmp_path, content, messag
     assert message in capsys.readouterr().err
 
 
-def test_the_recommender_learns_and_serves(torch_backend, monkeypatch, capsys):
-    *_, reloaded, accuracy, unknown = printed(recommender, monkeypatch, capsys, "--device", torch_backend.device)
-    admitted, seen = map(int, re.findall(r"\d+", reloaded))
-    assert 0 < admitted < seen and float(accuracy.split()[-1]) > 0.9 and unknown.endswith("0.50")
+def test_the_recommender_keeps_up_only_with_eviction(torch_backend, monkeypatch, capsys):
+    *_, last, served = printed(recommender, monkeypatch, capsys, "--device", torch_backend.device, "--steps", 130)
+    _, hits, fixed_hits, accuracy, _, sent = map(float, last.replace("%", "").split())
+    assert hits > 90 and fixed_hits < 5 and accuracy > 85 and 0 < sent < 1400
+    assert served.startswith("the server holds 1400 ids") and served.endswith("differ by 0")
+
+
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_the_cache_loses_no_update(torch_backend, monkeypatch, capsys, evict):
+    sizes = "--rows", 5000, "--capacity", 300, "--batch", 200, "--steps", 30
+    traffic, _, wrong = printed(
+        gpu_cache, monkeypatch, capsys, *sizes, "--evict", evict, "--device", torch_backend.device
+    )
+    updates, loads, write_backs = map(int, re.findall(r"\d+", traffic.replace(",", "")))
+    assert 300 < loads == write_backs + 300 < updates and wrong.endswith(": 0")
 
 
 def test_sharded_ids_go_on_under_another_number_of_ranks(tmp_path):

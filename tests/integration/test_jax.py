@@ -113,7 +113,8 @@ class Threaded:
 
     def __getattr__(self, name):
         member = getattr(self.container, name)
-        return functools.partial(self.write, member) if name in ("insert", "erase", "push", "pop") else member
+        is_write = name in ("insert", "erase", "push", "pop", "halve_uses")
+        return functools.partial(self.write, member) if is_write else member
 
     def write(self, method, *arguments, **keywords):
         result = method(*arguments, **keywords)

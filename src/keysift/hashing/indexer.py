@@ -12,10 +12,10 @@ from keysift.backends.literals import shape_of
 from keysift.container import locked, traceable
 from keysift.core.dtypes import BOOL, INT64, DType
 from keysift.core.operation import Spec
-from keysift.core.typing import No, Yes
+from keysift.core.typing import Evict, No, Yes
 from keysift.hashing import arguments, rows
+from keysift.hashing.eviction.container import Evicted, EvictingContainer, check_policy
 from keysift.hashing.geometry import Schema
-from keysift.hashing.keyed import KeyedContainer
 from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
 from keysift.hashing.tuning import CPU_FIRST_UNIQUE
@@ -28,12 +28,21 @@ class IndexerKeywords(TypedDict, total=False):
     mask: Any
 
 
-class Indexer(KeyedContainer):
+class TimedKeywords(IndexerKeywords, total=False):
+    """Those of the indexers that can evict share these."""
+
+    now: Any
+
+
+class Indexer(EvictingContainer):
     """Gives keys the ids 0, 1, 2, … in order of first appearance, so that they can index the rows of an array.
 
     A key is a number, or an array of `key_shape`. The first write settles what the arguments leave open. With
     `grow=True`, `capacity` is a hint. With `grow=False` it is exact: writes never wait for the GPU, and new keys that
     do not fit are turned away, which sets `overflowed`.
+
+    With `evict="lru"` or `"lfu"` the capacity is exact, and a new key takes the id of the least recently or least
+    frequently used one that has been idle for `min_idle` ticks of the indexer's `clock`.
 
     >>> ix = ks.Indexer()
     >>> ix.insert([70, 10, 70, 40]).tolist()
@@ -50,34 +59,72 @@ class Indexer(KeyedContainer):
         key_shape: tuple[int, ...] = (),
         device: Any = None,
         grow: bool = True,
+        evict: Evict | None = None,
+        min_idle: int = 1,
     ) -> None:
-        super().__init__(capacity, grow, device, key_shape, key_dtype)
+        self._evict, self._min_idle = evict, check_policy(evict, min_idle, capacity)
+        super().__init__(capacity, as_flag(grow, "grow") and not evict, device, key_shape, key_dtype)
         self._allocate_early()
 
     def _schema(self, backend: Backend, key: DType) -> Schema:
         return Schema(key, self._key_shape, backend.index_dtype, None)
 
-    def _insert_results(self, keys: Any, *_: Any, return_new: bool = False, **__: Any) -> list[Spec]:
-        return [self._per_key(keys, INT64), *([self._per_key(keys, BOOL)] if return_new else [])]
+    def _insert_results(
+        self, keys: Any, *, return_new: Any = False, return_evicted: Any = False, **_: Any
+    ) -> list[Spec]:
+        flags = self._per_key(keys, BOOL)
+        evicted = [self._per_key(keys, self._key, self._key_shape), flags] if return_evicted else []
+        return [self._per_key(keys, INT64), *([flags] if return_new else []), *evicted]
+
+    def _assemble_insert(self, arrays: list[Array]) -> Any:
+        if len(arrays) > 2:
+            return *arrays[:-2], Evicted(*arrays[-2:])
+        return tuple(arrays) if len(arrays) == 2 else arrays[0]
 
     @overload
-    def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> Array: ...
+    def insert(
+        self, keys: Any, *, return_new: No = False, return_evicted: No = False, **kw: Unpack[TimedKeywords]
+    ) -> Array: ...
     @overload
-    def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Array, Array]: ...
+    def insert(
+        self, keys: Any, *, return_new: Yes, return_evicted: No = False, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Array, Array]: ...
     @overload
-    def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
-    @traceable(_insert_results)
-    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> Array | tuple[Array, Array]:
+    def insert(
+        self, keys: Any, *, return_new: No = False, return_evicted: Yes, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Array, Evicted]: ...
+    @overload
+    def insert(
+        self, keys: Any, *, return_new: Yes, return_evicted: Yes, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Array, Array, Evicted]: ...
+    @overload
+    def insert(
+        self, keys: Any, *, return_new: bool = ..., return_evicted: bool = ..., **kw: Unpack[TimedKeywords]
+    ) -> Any: ...
+    @traceable(_insert_results, _assemble_insert)
+    def insert(
+        self, keys: Any, *, mask: Any = None, return_new: bool = False, now: Any = None, return_evicted: bool = False
+    ) -> Any:
         """Return the ids of `keys`, and give new keys theirs. Waits for the GPU only if the indexer may have to grow.
 
         Keys that are masked out or turned away get -1. With `return_new`, the result is `(ids, new)`, where `new` is
-        true at the first occurrence of each key that this call added.
+        true at the first occurrence of each key that this call added. An indexer that evicts moves its clock up to
+        `now`, or else on by one, and with `return_evicted` it adds an `Evicted` to the result.
 
         >>> [part.tolist() for part in ks.Indexer().insert([8, 3, 8], return_new=True)]
         [[0, 1, 0], [True, True, False]]
         """
         self._begin_write()
-        ids, new = self._assign_ids(self._backend_for(keys, "keys"), keys, mask, as_flag(return_new, "return_new"))
+        backend, return_new = self._backend_for(keys, "keys"), as_flag(return_new, "return_new")
+        if self._evict:
+            return_evicted = as_flag(return_evicted, "return_evicted")
+            ids, new, *evicted = self._insert_evicting(backend, keys, mask, now, return_new, return_evicted)
+            if return_evicted:
+                return (ids, new, Evicted(*evicted)) if return_new else (ids, Evicted(*evicted))
+        else:
+            if now is not None or (return_evicted is not False and as_flag(return_evicted, "return_evicted")):
+                self._require_eviction("return_evicted" if now is None else "now")
+            ids, new = self._assign_ids(backend, keys, mask, return_new)
         return (ids, new) if return_new else ids
 
     def _starts_from_unique(self, backend: Backend, n: int) -> bool:
@@ -153,6 +200,8 @@ class Indexer(KeyedContainer):
         [4.0, 2.0, 0.0]
         """
         self._begin_write()
+        if self._evict:
+            raise ValueError("index_put needs lasting ids, and this indexer evicts; write to the ids from `insert`")
         accumulate = as_flag(accumulate, "accumulate")
         home = rows.backend_of_writable(table)
         backend = self._backend_for(table if is_literal(keys) else keys, "keys")
@@ -208,22 +257,29 @@ class Indexer(KeyedContainer):
         return rows.deliver(home, rows.select(home, table, ids, dim, default), self._backend)
 
     def __repr__(self) -> str:
-        return self._describe()
+        details = [f"evict={self._evict!r}"] if self._evict else []
+        return self._describe(*details, *([f"min_idle={self._min_idle}"] if self._min_idle > 1 else []))
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return self._settings(), {} if self._table is None else {"keys": self.keys()}
+        settings, contents = self._export_usage() if self._evict else ({}, {})
+        return self._settings() | settings, {} if self._table is None else {"keys": self.keys(), **contents}
 
     @classmethod
     def _restore(cls, settings: dict[str, Any], contents: dict[str, Array], backend: Backend | None) -> Indexer:
-        restored = cls(**{name: settings[name] for name in ("capacity", "grow", "key_dtype", "key_shape")})
+        evicts = settings.get("evict") is not None
+        options = "capacity", "grow", "key_dtype", "key_shape", *(["evict", "min_idle"] if evicts else [])
+        restored = cls(**{name: settings[name] for name in options})
         if backend is not None:
             restored._settle(backend)
         if contents:
-            if backend is None or set(contents) != {"keys"}:
-                raise ValueError(f"a saved Indexer has keys alone, got {sorted(contents)}")
+            expected = ["keys", "last_used", "uses"] if evicts else ["keys"]
+            if backend is None or sorted(contents) != expected:
+                raise ValueError(f"this saved Indexer should hold {expected}, got {sorted(contents)}")
             count = arguments.saved_length(backend, contents["keys"], "keys", restored._key, restored._key_shape)
             restored._refill(restored.insert, contents["keys"])
         else:
             restored._allocate_early()
+        if evicts and len(restored) == (count if contents else 0):
+            restored._restore_usage(settings["clock"], contents)
         restored._finish_restoring(settings, count if contents else 0)
         return restored

@@ -10,9 +10,9 @@ from typing_extensions import Unpack
 from keysift import hashing, queueing
 from keysift.backends import trees
 from keysift.backends.jax.backend import backend_on
-from keysift.core.typing import No, Reduce, Shape, Yes
+from keysift.core.typing import Evict, No, Reduce, Shape, Yes
 from keysift.hashing.hash_map import InsertKeywords
-from keysift.hashing.indexer import IndexerKeywords
+from keysift.hashing.indexer import TimedKeywords
 from keysift.jax.pytree import Immutable
 
 
@@ -90,19 +90,52 @@ class Indexer(Immutable):
     __slots__ = ()
     _MUTABLE = hashing.Indexer
 
-    def __init__(self, capacity: int, *, key_dtype: Any, key_shape: tuple[int, ...] = ()) -> None:
-        self._create(capacity, key_dtype=key_dtype, key_shape=key_shape)
+    def __init__(
+        self, capacity: int, *, key_dtype: Any, key_shape: tuple[int, ...] = (), evict: Evict | None = None,
+        min_idle: int = 1,
+    ) -> None:  # fmt: skip
+        self._create(capacity, key_dtype=key_dtype, key_shape=key_shape, evict=evict, min_idle=min_idle)
 
     @overload
-    def insert(self, keys: Any, *, return_new: No = False, **kw: Unpack[IndexerKeywords]) -> tuple[Indexer, Array]: ...
+    def insert(
+        self, keys: Any, *, return_new: No = False, return_evicted: No = False, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Indexer, Array]: ...
     @overload
-    def insert(self, keys: Any, *, return_new: Yes, **kw: Unpack[IndexerKeywords]) -> tuple[Indexer, Array, Array]: ...
+    def insert(
+        self, keys: Any, *, return_new: Yes, return_evicted: No = False, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Indexer, Array, Array]: ...
     @overload
-    def insert(self, keys: Any, *, return_new: bool, **kw: Unpack[IndexerKeywords]) -> Any: ...
-    def insert(self, keys: Any, *, mask: Any = None, return_new: bool = False) -> tuple[Any, ...]:
-        """Return `(indexer, ids)`, or with `return_new` `(indexer, ids, new)`."""
-        changed, result = self._write("insert", keys, mask=mask, return_new=return_new)
-        return (changed, *result) if return_new else (changed, result)
+    def insert(
+        self, keys: Any, *, return_new: No = False, return_evicted: Yes, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Indexer, Array, hashing.Evicted[Array]]: ...
+    @overload
+    def insert(
+        self, keys: Any, *, return_new: Yes, return_evicted: Yes, **kw: Unpack[TimedKeywords]
+    ) -> tuple[Indexer, Array, Array, hashing.Evicted[Array]]: ...
+    @overload
+    def insert(
+        self, keys: Any, *, return_new: bool = ..., return_evicted: bool = ..., **kw: Unpack[TimedKeywords]
+    ) -> Any: ...
+    def insert(
+        self, keys: Any, *, mask: Any = None, return_new: bool = False, now: Any = None, return_evicted: bool = False
+    ) -> tuple[Any, ...]:
+        """Return `(indexer, ids)`, followed by `new` with `return_new`, and by an `Evicted` with `return_evicted`."""
+        options = {"return_new": return_new, "return_evicted": return_evicted}
+        changed, result = self._write("insert", keys, mask=mask, now=now, **options)
+        return (changed, *result) if return_new or return_evicted else (changed, result)
+
+    @property
+    def clock(self) -> Any:
+        """The time of the latest `insert`, as a 0-d array; `None` without `evict`."""
+        return self._read("clock")
+
+    def usage(self, ids: Any) -> hashing.Usage[Array]:
+        """Return when and how often each of `ids` was used; zeros where one has no key."""
+        return hashing.Usage(*self._read("usage", ids))
+
+    def halve_uses(self) -> Indexer:
+        """Return the indexer with the `uses` of every key halved."""
+        return self._write("halve_uses")[0]
 
     def lookup(self, keys: Any) -> Array:
         """Return the ids of `keys`, with -1 for unknown ones."""

@@ -19,7 +19,7 @@ from keysift.errors import FormatError
 from keysift.storage import settings
 
 VERSION = 2
-"""The newest format. Version 2 added bool keys and pair priorities."""
+"""The newest format. Version 2 added bool keys, pair priorities and indexers that evict."""
 CLASSES: dict[str, Any] = {}
 """The containers, which register themselves here under their saved names."""
 _MAX_CAPACITY = 2**36  # More entries than any one device holds.
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 def lowest_version(options: dict[str, Any]) -> int:
     """Returns the oldest format that holds a container with these settings, so that older releases can read it."""
     has_pair_priorities = "largest" in options and "key_shape" in options
-    return 2 if has_pair_priorities or options.get("key_dtype") is dtypes.BOOL else 1
+    return 2 if has_pair_priorities or options.get("key_dtype") is dtypes.BOOL or options.get("evict") else 1
 
 
 def take(container: Any) -> Snapshot:
