@@ -93,7 +93,8 @@ def run(
     if stage.slots is None:
         arrays = [spread(backend, each, batch) for each in arrays]
     more_inputs, more_scalars = convert(backend, stage, rows, batch)
-    inputs = Inputs(values, *arrays, seed_array, spread(backend, offset_array, batch), **more_inputs)
+    arrays += seed_array, spread(backend, offset_array, batch)
+    inputs = Inputs(values, *arrays, **more_inputs)
     numbers = Scalars(
         stride, inner, outer_stride, top_k, top_p, temperature, min_p, seed, offset, default, **more_scalars
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keysift.backends import require_numbers
 from keysift.core.batching import elements
@@ -80,7 +80,7 @@ def _row_results(
     options: Options, row_ptr: Spec, scores: Spec, row_k: Spec | None, rows: Spec | None
 ) -> list[Spec | None]:
     if options.joined:
-        one = elements((row_ptr, scores, row_k, rows), (len(row_ptr.shape) > 1, True, True, False))
+        one: Any = elements((row_ptr, scores, row_k, rows), (len(row_ptr.shape) > 1, True, True, False))
         results = _row_results(options._replace(joined=False), *one)
         return [spec and Spec((scores.shape[0], *spec.shape), spec.dtype) for spec in results]
     return _graph_results(options, _result_rows(row_ptr, rows), scores, row_k)

@@ -91,12 +91,12 @@ def mix(word: int, multiplier: Any) -> Any:
 
 
 @jit.helper
-def is_wide(table: KeyFormat) -> bool:
+def is_wide(table: KeyFormat) -> Any:
     return table.key_width * table.key_size > 8
 
 
 @jit.helper
-def key_at(table: KeyFormat, keys: int, index: int) -> int:
+def key_at(table: KeyFormat, keys: int, index: int) -> Any:
     return keys + index * table.key_width * table.key_size
 
 

@@ -36,11 +36,11 @@ class Job(NamedTuple):
     key_width: int
     key_size: int
     key_infinity: int
+    id_size: int
     keys: int
-    index: int
+    firsts: int
     inverse: int
     counts: int
-    id_size: int
 
 
 class Block(NamedTuple):
@@ -110,8 +110,8 @@ def _number(job: Job, slots: Array, tags: Array, firsts: Array, count: int, bloc
     else:
         missed = _look_at_homes(slots, tags, count, block, length, False)
     for turn in range(missed):
-        k = np.uint64(block.missed[turn])
-        tag, position = block.tags[k], at + block.offsets[k]
+        place = np.uint64(block.missed[turn])
+        tag, position = block.tags[place], at + block.offsets[place]
         slot, bits = _home(tag, slots), tag & ~last & 0xFFFFFFFF
         while True:
             if slots[slot] == 0:
@@ -124,7 +124,7 @@ def _number(job: Job, slots: Array, tags: Array, firsts: Array, count: int, bloc
             if found and (not wide or _same_keys(job, position, firsts[number])):
                 break
             slot = np.uint64(slot + np.uint64(1)) & np.uint64(last)
-        block.numbers[k] = number
+        block.numbers[place] = number
     return count
 
 
@@ -136,8 +136,8 @@ def _same_keys(job: Job, first: int, second: int) -> Any:
 @jit.helper
 def _store_key(job: Job, number: int, position: int) -> None:
     t.copy_key(job, t.key_at(job, job.keys, number), t.key_at(job, job.batch, position))
-    if job.index:
-        write(job.index, number, job.id_size, position)
+    if job.firsts:
+        write(job.firsts, number, job.id_size, position)
 
 
 @jit.parallel
@@ -250,7 +250,7 @@ def unique(
     schema, width = options.schema, options.schema.key_width
     n = keys.size // width
     outputs = [buffer.address if buffer else 0 for buffer in (distinct, index, inverse, counts)]
-    job = Job(keys.address, n, seed, width, schema.key.size, schema.key.infinity_bits, *outputs, schema.value.size)
+    job = Job(keys.address, n, seed, width, schema.key.size, schema.key.infinity_bits, schema.value.size, *outputs)
     parts = max(pool.parts_for(n, CPU_UNIQUE_GRAIN), 1 + n // _LONGEST_CHUNK)
     entries = np.empty((4 if counts else 3 if parts > 1 else 2, n), np.int64)
     lengths = np.empty((parts, 16), np.int64)  # A chunk counts its entries, and those that lead, in a line of its own.

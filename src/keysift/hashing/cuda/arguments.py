@@ -159,7 +159,7 @@ class UniqueArguments(NamedTuple):
     partition: Partition  # It has no regions if the bulk path is ruled out.
     bulk_from: int  # Fewer distinct keys than this are numbered directly.
     keys: Annotated[Pointer, "typename T::Key*"]
-    index: Annotated[Pointer, "typename T::Value*"]  # This and the next two may be null.
+    firsts: Annotated[Pointer, "typename T::Value*"]  # This and the next two may be null.
     inverse: Annotated[Pointer, "typename T::Value*"]
     counts: Annotated[Pointer, "typename T::Value*"]
     distinct: Annotated[Pointer, "typename T::Value*"]

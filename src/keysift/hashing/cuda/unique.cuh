@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) unique(const __grid_co
     if (arguments.inverse) arguments.inverse[i] = id;
     if (!first) return;
     T::copy_key(arguments.keys + id * T::KEYS, batch[i]);
-    if (arguments.index) arguments.index[id] = i;
+    if (arguments.firsts) arguments.firsts[id] = i;
     if (arguments.counts) arguments.counts[id] = 1 + (arguments.repeated[i / WARP] >> i % WARP & 1 ? arguments.links[i] : 0);
   });
 }

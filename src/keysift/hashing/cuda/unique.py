@@ -45,7 +45,7 @@ def plan_unique(
         ranks=plan.scratch(4 * (tuning.MAX_BLOCKS + words)), slots=links + links_bytes, most_slots=slots, sketch=sketch,
         partition=partition or Partition(job=None, groups=_NO_BINS, regions=_NO_BINS, shift=0),
         bulk_from=max(cached_slots // tuning.UNIQUE_SLOTS_PER_ESTIMATE, n // tuning.UNIQUE_MOST_REPEATS),
-        keys=distinct, index=index, inverse=inverse, counts=counts, distinct=found,
+        keys=distinct, firsts=index, inverse=inverse, counts=counts, distinct=found,
     )  # fmt: skip
     if sketch:
         launch_sketch(plan, "unique.cuh", f"survey_keys<{kind}>", arguments, n)

@@ -50,7 +50,7 @@ def _push(
     while row < len(sort_keys):
         # The entries go in parts that either fit in the queue, or in the last level until the worst are dropped.
         size = np.int64(header[SIZE])
-        most = np.uint64(min(len(rows), max(capacity - size, chunk)))
+        most = np.uint64(min(len(rows), max(int(capacity - size), chunk)))
         has_room, worst = size < capacity, lsm.worst_sort_key(runs)
         listed = unmasked = np.uint64(0)
         while row < len(sort_keys) and listed < most:

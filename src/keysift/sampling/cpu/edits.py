@@ -45,7 +45,7 @@ def _members(words: Any, array: int, row: int, first: int) -> Any:
     width = words[array + WIDTH]
     if words[array + SIZE] == 4:
         return load(row + first // 8, np.uint32) if first < width * _BLOCK else 0
-    bits = 0
+    bits = np.int64(0)
     for i in range(min(_BLOCK, width - first)):
         bits |= np.int64(load(row + first + i, np.uint8) != 0) << i
     return bits
@@ -74,7 +74,7 @@ def _counted(words: Any, counts: int, first: int) -> Any:
     for part in range(size if length == _BLOCK else 0):
         at = counts + first * size + _BLOCK * part
         any_bits |= load(at, np.uint64) | load(at + 8, np.uint64) | load(at + 16, np.uint64) | load(at + 24, np.uint64)
-    bits = 0
+    bits = np.int64(0)
     for i in range(length if any_bits else 0):
         bits |= np.int64(read(counts, first + i, size) != 0) << i
     return bits

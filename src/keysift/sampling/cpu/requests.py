@@ -126,7 +126,7 @@ class Draws:
             width = inputs.bias_ids.shape[-1]
             lengths = self.entries(inputs.bias_lengths, self.slot).astype(np.int64) if inputs.bias_lengths else width
             records["biases"][:] = np.clip(lengths, 0, width)
-        for name, off in zip(PENALTIES, np.float32([1, 0, 0]), strict=True):
+        for name, off in zip(PENALTIES, np.array([1, 0, 0], np.float32), strict=True):
             with np.errstate(all="ignore"):
                 value = np.float32(self.parameter(name) if changes_values else off)
             records[name][:] = np.where(value > 0 if off else value == value, value, off).view(np.uint32)

@@ -11,7 +11,15 @@ from keysift.cuda.radix_sort import plan_radix_sort
 from keysift.cuda.sort import SortColumns, plan_sort
 from keysift.selection import tuning
 from keysift.selection.cuda import arguments, methods
-from keysift.selection.cuda.arguments import FindRowsArguments, Graphs, Numbers, Spill, TopKArguments, WorkLists, numbers
+from keysift.selection.cuda.arguments import (
+    FindRowsArguments,
+    Graphs,
+    Numbers,
+    Spill,
+    TopKArguments,
+    WorkLists,
+    numbers,
+)
 from keysift.selection.cuda.problem import KERNELS, THREADS, Problem, Rows, position_bytes
 from keysift.selection.ops import Options, dense_layout
 from keysift.selection.tuning import GRID_THREADS, PIECE, SHORT_KERNEL_THREADS, WARP_KERNEL_THREADS

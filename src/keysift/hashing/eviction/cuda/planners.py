@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from keysift.core.operation import ceil_div
 from keysift.cuda.plan import DeviceArray, Plan, Scalar
-from keysift.hashing.cuda.planners import _table_type, _unpack
+from keysift.hashing.cuda.launches import table_type, unpack
 from keysift.hashing.eviction import ops, tuning
 from keysift.hashing.eviction.cuda import arguments as structs
 from keysift.hashing.eviction.layout import QUEUE_HEADER_BYTES, Policy, flag_bytes
@@ -20,9 +20,9 @@ def plan_insert(
     mask: DeviceArray | None, now_array: DeviceArray | None, ids: DeviceArray, new: DeviceArray | None,
     evicted_keys: DeviceArray | None, evicted: DeviceArray | None, now: Scalar,
 ) -> None:  # fmt: skip
-    schema, table, batch = _unpack(options.geometry, table_state, keys, mask)
+    schema, table, batch = unpack(options.geometry, table_state, keys, mask)
     policy, offsets, n = options.policy, options.policy.offsets, batch.size
-    name = f"insert_evicting<{_table_type(schema)}, {str(policy.by_uses).lower()}>"
+    name = f"insert_evicting<{table_type(schema)}, {str(policy.by_uses).lower()}>"
     (kernel,) = plan.gpu.load("hashing/eviction/cuda/insert.cuh", name)
     for_refills = min(policy.rows // tuning.ROWS_PER_BLOCK, plan.gpu.multiprocessors) if n else 0
     blocks = min(max(1, ceil_div(n, EVICT_THREADS), for_refills), kernel.resident_blocks(EVICT_THREADS), EVICT_THREADS)
