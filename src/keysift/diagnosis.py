@@ -32,6 +32,12 @@ def check_hashing(make: Make, key: str = "int32", value: str = "float32") -> Non
     _expect(indexer.lookup(keys + 60), [-1, 0, -1, -1])
 
 
+def check_eviction(make: Make, key: str = "int32") -> None:
+    cache = ks.Indexer(2, evict="lru")
+    for keys, ids in ([70, 10], [0, 1]), ([70], [0]), ([40], [1]):
+        _expect(cache.insert(make(keys, key)), ids)
+
+
 def check_merge(make: Make, key: str = "float32") -> None:
     a, b = make([1, 4, 4], key), make([2, 4], key)
     _expect(ks.merge(a, b).index, [0, 3, 1, 2, 4])
@@ -51,12 +57,24 @@ def check_sampling(make: Make, weight: str = "float32") -> None:
     _expect(ks.sample(make([[0.2, 0.7, 0.1], [0, 0, 1]], weight), top_p=0.5, seed=1), [1, 2])
 
 
+def check_neighbours(make: Make, index: str = "int32") -> None:
+    _expect(ks.segment_sample(make([0, 2, 3], index), 2, seed=1), [[0, 1], [2, -1]])
+
+
+def check_drafts(make: Make, weight: str = "float32") -> None:
+    logits = make([[[0, 9, 0], [9, 0, 0], [0, 0, 9]]], weight)
+    _expect(ks.verify_drafts(logits, make([[1, 2]], "int32"), temperature=0, seed=1).tokens, [[1, 0, -1]])
+
+
 CHECKS: dict[str, Callable[[Make], None]] = {
     "hashing": check_hashing,
+    "eviction": check_eviction,
     "merge": check_merge,
     "queue": check_queue,
     "top-k": check_topk,
+    "neighbours": check_neighbours,
     "sampling": check_sampling,
+    "drafts": check_drafts,
 }
 
 
@@ -82,7 +100,7 @@ def _warm_long_rows(make: Make, index: str) -> None:
 
 
 def _warm_logits(make: Make, weight: str) -> None:
-    ks.sample_logits(make(np.zeros((2, 99)), weight), 50, 0.9, seed=1)
+    ks.sample_logits(make(np.zeros((2, 9999)), weight), 50, 0.9, seed=1)
 
 
 def warm_ups(make: Make, integers: tuple[str, ...], half: str) -> Iterator[tuple[str, Callable[[], None]]]:
@@ -91,10 +109,11 @@ def warm_ups(make: Make, integers: tuple[str, ...], half: str) -> Iterator[tuple
     for key in integers:
         for value in "float32", key:
             jobs += (check_hashing, "hashing", key, value), (_warm_growth, "growing tables", key, value)
-        jobs.append((_warm_long_rows, "top-k of long rows", key))
+        jobs += (check_eviction, "eviction", key), (_warm_long_rows, "top-k of long rows", key)
     for key in *integers, "float32":
         jobs += (check_merge, "merge", key), (_warm_merges, "merge by key", key), (check_queue, "queue", key)
     for weight in "float32", half:
         jobs += (check_sampling, "sampling", weight), (_warm_logits, "sampling of logits", weight)
+        jobs.append((check_drafts, "drafts", weight))
     for job, name, *dtypes in jobs:
         yield f"{name} ({', '.join(dtypes)})", functools.partial(job, make, *dtypes)

@@ -9,7 +9,7 @@ from keysift import __main__ as command
 from keysift import diagnosis
 from tests import processes
 
-ALL_OK = "hashing ok  merge ok  queue ok  top-k ok  sampling ok"
+ALL_OK = "hashing ok  eviction ok  merge ok  queue ok  top-k ok  neighbours ok  sampling ok  drafts ok"
 
 
 def test_every_library_passes_in_a_new_process():
@@ -46,7 +46,7 @@ def test_an_error_that_all_families_meet_is_told_once(monkeypatch, capsys):
     monkeypatch.setitem(command._LIBRARIES, "numpy", lambda: [command.Device("broken", make)])
     assert command.main(["--library=numpy", "--warm"]) == 1
     output = capsys.readouterr().out
-    assert output.count("FAILED") == 5 and output.count("Install the thing.") == 1
+    assert output.count("FAILED") == len(diagnosis.CHECKS) and output.count("Install the thing.") == 1
 
 
 def test_a_library_that_cannot_be_imported(monkeypatch, capsys):
