@@ -42,6 +42,23 @@ def test_indexer(torch, capacity):
     assert_repeatable(torch, lambda: ks.Indexer(capacity, grow=False).insert(keys, return_new=True))
 
 
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_evicting_indexer(torch, evict):
+    batches = [keys + 40 * step for step, keys in enumerate(hot_keys(torch).chunk(4))]
+
+    def run():
+        cache = ks.Indexer(4000, evict=evict)
+        ids = torch.cat([cache.insert(keys) for keys in batches])
+        return ids, *cache.usage(ids)
+
+    assert_repeatable(torch, run)
+
+
+def test_unique(torch):
+    keys = hot_keys(torch)
+    assert_repeatable(torch, lambda: ks.unique(keys, return_index=True, return_inverse=True, return_counts=True))
+
+
 @pytest.mark.parametrize("capacity", [N, 9000], ids=["ample", "overflowing"])
 def test_queue(torch, capacity):
     keys, values = torch.randint(5, (N,)).float(), torch.arange(N)

@@ -10,9 +10,12 @@ import numpy as np
 
 import keysift as ks
 from keysift import backends
+from keysift.core.batching import BatchOptions, batched
+from keysift.core.dtypes import INT32
 from keysift.cuda.plan import Launch, Plan
 from keysift.distributed.ops import PARTITION
 from keysift.hashing.eviction.ops import RESET_ROWS
+from keysift.selection.ops import ROW_TOPK, Options
 from tests.backends import TorchBackend, random_values
 from tests.device_code import kernels_in
 
@@ -162,9 +165,18 @@ def distributed(array, rng):
         backends.backend_of(keys, "keys").run(PARTITION, (keys, mask), 300, [1])
 
 
+def batches(array, rng):
+    row_ptr, scores = array([0, 7, 90, 301]), array(random_values(rng, (5, 301), "f2"))
+    options = BatchOptions(ROW_TOPK.name, Options(3, True, INT32), 5, (False, True, False, False))
+    backends.backend_of(scores, "scores").run(batched(ROW_TOPK), (row_ptr, scores, None, None), options)
+
+
 FAMILIES = {
-    family.__name__: family for family in (hashing, merging, packing, queueing, selection, sampling, distributed)
+    family.__name__: family
+    for family in (hashing, merging, packing, queueing, selection, sampling, distributed, batches)
 }
+SHARED_KERNELS = {"queueing": {"grid_sort"}, "batches": {"for_each_element", "strided_copy"}}
+SHARED_KERNELS["selection"] = kernels_in("cuda").difference(*SHARED_KERNELS.values())
 
 
 def visit(families, backend, gpu, patch=setattr):
@@ -184,7 +196,7 @@ def visit(families, backend, gpu, patch=setattr):
     patch(Plan, "launch", noting_launch)
     for family in families:
         FAMILIES[family](backend.array, np.random.default_rng(0))
-        missed = kernels_in(family, *["cuda"] * (family == "selection")) - launched
+        missed = (kernels_in(family) | SHARED_KERNELS.get(family, set())) - launched
         assert not missed, f"the tour of {family} never launches {sorted(missed)}"
 
 

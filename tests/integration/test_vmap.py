@@ -166,8 +166,9 @@ def test_pmap(jax_backend, rng):
 
 
 def test_a_batch_takes_the_launches_of_one_call(offline_gpu):
-    one = Spec((9,), INT32), Spec((100,), FLOAT32), None
-    batch_options = on_cpu.BatchOptions(ROW_TOPK.name, options := Options(4, True, INT32), 1000, (False, True, False))
-    plan = Plan(offline_gpu, on_cpu.batched(ROW_TOPK), batch_options, one[0], Spec((1000, 100), FLOAT32), None)
+    one = Spec((9,), INT32), Spec((100,), FLOAT32), None, None
+    options = Options(4, True, INT32)
+    batch_options = on_cpu.BatchOptions(ROW_TOPK.name, options, 1000, (False, True, False, False))
+    plan = Plan(offline_gpu, on_cpu.batched(ROW_TOPK), batch_options, one[0], Spec((1000, 100), FLOAT32), None, None)
     assert len(plan.steps) == len(Plan(offline_gpu, ROW_TOPK, options, *one).steps)
     assert {step.planes for step in plan.steps if isinstance(step, Launch)} == {1000}

@@ -28,7 +28,8 @@ def test_long_history(backend, rng, pattern, grow):
 @pytest.mark.parametrize("grow", [True, False], ids=["growing", "fixed"])
 def test_history_across_levels(backend, rng, set_chunk, pattern, grow):
     set_chunk(8)
-    n, capacity = (2400, 260) if backend.emulated else (20_000, 2100)
+    is_slow = backend.emulated or backend.library == "jax"  # JAX compiles each new length.
+    n, capacity = (2400, 260) if is_slow else (20_000, 2100)
     checked = Checked(backend, PATTERNS[pattern](rng, n).astype(np.int64), None if grow else capacity, grow=grow)
     checked.run_at_random(rng, 20)
     assert checked.overflowed != grow

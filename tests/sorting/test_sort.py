@@ -83,7 +83,8 @@ def test_radix_sort_is_stable_and_clamps_keys(gpu_backend, rng, limit):
 
 
 def test_kernels_compile(offline_gpu):
+    """The tests of the queue and of `vmap` compile the other shared kernels."""
     for widths in (4, 4), (8, 4):
         Plan(offline_gpu, SORT, True, *[Spec((1, 10_000), UNSIGNED[width]) for width in widths], None)
     Plan(offline_gpu, RADIX_SORT, 200, *[Spec((10_000,), UNSIGNED[4])] * 2)
-    offline_gpu.assert_compiled_all("cuda")
+    offline_gpu.assert_compiled_all("cuda", except_for=["grid_sort", "for_each_element", "strided_copy"])

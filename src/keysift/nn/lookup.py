@@ -109,6 +109,8 @@ class IdLookup(IndexerModule):
     def forward(self, ids: Tensor, admit: Tensor | None = None, *, now: Any = None, return_new: bool = False) -> Any:
         """Return the rows of `ids`; with `return_new`, also where an id got its row in this call."""
         self._require_whole()
+        if isinstance(return_new, torch.fx.Proxy):
+            backend_of(ids, "ids")  # It explains why `symbolic_trace` cannot work.
         if (return_new := as_flag(return_new, "return_new")) and self._comm is not None:
             raise ValueError("return_new would miss the rows of other ranks' ids; use IdEmbedding, which resets them")
         if self.training:
