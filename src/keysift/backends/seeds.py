@@ -12,7 +12,7 @@ from keysift.backends.checks import as_integer
 from keysift.core.dtypes import to_signed
 
 
-def fresh_seed(backend: Backend, generator: Any) -> int | Array:
+def _fresh_seed(backend: Backend, generator: Any) -> int | Array:
     """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
     seed, position = backend.draw_seed(generator)
     return (seed + position * 0x9E3779B97F4A7C15) % 2**64 if position else seed
@@ -21,7 +21,7 @@ def fresh_seed(backend: Backend, generator: Any) -> int | Array:
 def take_seed(backend: Backend, seed: Any, generator: Any, rows: tuple[int, ...]) -> tuple[Array | None, int]:
     """Takes one seed, or one for each of a shape of `rows`. Without any, it draws one."""
     if seed is None:
-        seed = fresh_seed(backend, generator)
+        seed = _fresh_seed(backend, generator)
     elif generator is not None:
         raise ValueError("seed and generator were both given; pass one of them")
     return _take_words(backend, seed, "seed", rows)
@@ -32,13 +32,15 @@ def take_offset(backend: Backend, offset: Any) -> tuple[Array | None, int]:
 
 
 def _take_words(backend: Backend, value: Any, name: str, rows: tuple[int, ...] | None) -> tuple[Array | None, int]:
+    if type(value) is int and 0 <= value < 2**63 and not backend.compiles_scalars:
+        return None, value
     if isinstance(value, (int, float, np.generic, str, type(None))):
         word = _as_words(value, name)
         # Where scalars cost a compile, a loop over offsets would compile once for each step.
         return (backend.as_seed(word, name, ()), 0) if backend.compiles_scalars else (None, word)
     if isinstance(value, (list, tuple, range)):
         return backend.asarray(_as_words(value, name), name, backend.index_dtype), 0
-    return backend.asarray(value, name) if rows is None else backend.as_seed(value, name, rows), 0
+    return backend.asarray(value, name) if rows is None else backend.as_seed(value, name, tuple(rows)), 0
 
 
 def _as_words(value: Any, name: str, depth: int = 0) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keysift.backends import Array, as_integer, backend_of
+from keysift.backends.seeds import take_offset, take_seed
 from keysift.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from keysift.sampling import rounding
 from keysift.sampling.ops import SAMPLE, STAGE
@@ -20,7 +21,7 @@ from keysift.sampling.options import (
     Options,
     Scalars,
 )
-from keysift.sampling.parameters import floats, fresh_seed, integers, rows_in_place, spread
+from keysift.sampling.parameters import floats, rows_in_place, spread, take_top_k, widened
 from keysift.sampling.stage import Stage, convert
 
 _OVERS = {"top_k": OVER_TOP_K, "top_k_and_min_p": OVER_TOP_K_AND_MIN_P, "all": OVER_ALL}
@@ -57,20 +58,25 @@ def run(
         return run(name, job, kept, 0, 1.0, temperature, 0.0, over, stage and Stage(slots=stage.slots))
     if type(over) is not str or over not in _OVERS:
         raise ValueError(f'top_p_over must be "top_k", "top_k_and_min_p" or "all", got {over!r}')
-    k_array, top_k = integers(backend, top_k, "top_k")
+    k_array, top_k = take_top_k(backend, top_k)
     p_array, top_p = floats(backend, top_p, "top_p")
     temperature_array, temperature = floats(backend, temperature, "temperature")
     min_p_array, min_p = floats(backend, min_p, "min_p")
-    offset_array, offset = integers(backend, offset, "offset")
+    offset_array, offset = take_offset(backend, offset)
+    if offset_array is not None:
+        offset_array = widened(backend, offset_array, "offset")
     index_dtype = backend.index_dtype
     if type(default) is not int or default != -1:
         default = as_integer(default, "default")
         if not index_dtype.lowest <= default <= index_dtype.highest:
             raise ValueError(f"default must fit in {index_dtype}, as the tokens do; got {default}")
-    if seed is None:
-        seed = fresh_seed(backend, generator)
-    elif generator is not None:
-        raise ValueError("seed and generator were both given; pass one of them")
+    if stage is not None and stage.slots is not None:
+        seeded = getattr(seed, "shape", ())[:1]
+    else:
+        seeded = values.shape[:-1] if stage is None or stage.drafts is None else stage.drafts.shape[:1]
+    seed_array, seed = take_seed(backend, seed, generator, seeded)
+    if seed_array is not None:
+        seed_array = widened(backend, seed_array, "seed")
     if top_k > 0 or k_array is not None or min_p > 0 or min_p_array is not None or (top_p <= 0 and p_array is None):
         filters = ANY_FILTER
     else:
@@ -79,7 +85,6 @@ def run(
     arrays = [k_array, p_array, temperature_array, min_p_array]
 
     if stage is None:
-        seed_array, seed = integers(backend, seed, "seed", None if type(seed) is int else values.shape[:-1])
         if values.ndim > 2:
             *arrays, offset_array = [
                 spread(backend, each, tuple(values.shape[:-1])) for each in (*arrays, offset_array)
@@ -89,7 +94,6 @@ def run(
 
     rows = tuple(values.shape[:-1])
     batch = rows if stage.drafts is None else tuple(stage.drafts.shape[:1])
-    seed_array, seed = integers(backend, seed, "seed", batch if stage.slots is None else getattr(seed, "shape", ())[:1])
     if stage.slots is None:
         arrays = [spread(backend, each, batch) for each in arrays]
     more_inputs, more_scalars = convert(backend, stage, rows, batch)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keysift.backends import Array, Backend, as_integer, is_literal, literals
 from keysift.backends.base import row_stride
-from keysift.core.dtypes import FLOAT32, FLOAT64, INT32, to_signed
+from keysift.core.dtypes import FLOAT32, FLOAT64, INT32
 
 _SCALARS = (int, float, np.generic, str, type(None))
 _OFF = {
@@ -48,23 +48,13 @@ def broadcasts(shape: tuple[int, ...], batch: tuple[int, ...]) -> bool:
     return len(shape) == len(batch) and all([own == 1 or own == length for own, length in zip(shape, batch)])  # noqa: B905, C419
 
 
-def fresh_seed(backend: Backend, generator: Any) -> int | Array:
-    """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
-    seed, position = backend.draw_seed(generator)
-    return (seed + position * 0x9E3779B97F4A7C15) % 2**64 if position else seed
-
-
-def integers(backend: Backend, value: Any, name: str, batch: Any = None) -> tuple[Array | None, int]:
-    """Returns a parameter as an array of 4 or 8-byte integers, or as one number. A seed needs its expected shape."""
+def take_top_k(backend: Backend, value: Any) -> tuple[Array | None, int]:
+    """Returns an array of 4 or 8-byte integers, or one number."""
     if isinstance(value, _SCALARS):
-        number = _as_word(value, name)
-        if backend.compiles_scalars and name != "top_k":  # Or a decode loop would compile once for each step.
-            return backend.as_seed(number, name, ()), 0
-        return None, number
+        return None, _as_k(value, "top_k")
     if isinstance(value, (list, tuple, range)):
-        return backend.asarray(_map_lists(_as_word, value, name), name, backend.index_dtype), 0
-    array = backend.asarray(value, name) if batch is None else backend.as_seed(value, name, tuple(batch))
-    return widened(backend, array, name), 0
+        return backend.asarray(_map_lists(_as_k, value, "top_k"), "top_k", backend.index_dtype), 0
+    return widened(backend, backend.asarray(value, "top_k"), "top_k"), 0
 
 
 def widened(backend: Backend, array: Array, name: str) -> Array:
@@ -75,15 +65,9 @@ def widened(backend: Backend, array: Array, name: str) -> Array:
     return array if dtype.size >= 4 else backend.cast(array, INT32)
 
 
-def _as_word(value: Any, name: str) -> int:
+def _as_k(value: Any, name: str) -> int:
     number: int = value if type(value) is int else as_integer(_or_off(value, name), name)
-    if -(2**63) <= number < 2**63:
-        return number
-    if name == "top_k":
-        return 0
-    if not 0 <= number < 2**64:
-        raise ValueError(f"{name} must fit in 64 bits, got {number}")
-    return to_signed(number)
+    return number if -(2**63) <= number < 2**63 else 0
 
 
 def _or_off(value: Any, name: str) -> Any:
