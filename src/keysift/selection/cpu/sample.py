@@ -38,7 +38,8 @@ def sample_rows(
         splits = share_out(begins, ends, edges, options.k, CPU_DRAW_GRAIN)
         pool.run(_draw_by_weight, splits.size - 1, splits, (*forms, weights.dtype is BFLOAT16), *job)
     elif options.replace or options.k <= FLOYD_REGISTER_K:
-        pool.run(_draw_side_by_side, parts, *job)
+        # A vector holds twice as many picks of 32 bits, and AVX2 has a minimum only for those.
+        pool.run(_draw_side_by_side, parts, *job, np.empty(0, np.int32 if ends.max() < 2**31 else np.int64))
     else:
         pool.run(_draw_with_set, parts, *job[:2], positions)
         positions.view(np.uint64).sort()  # -1 sorts last.
@@ -51,10 +52,10 @@ def _words(array: Buffer | None, number: int) -> Any:
 
 
 @parallel
-def _draw_side_by_side(part: int, parts: int, spans: Any, random: Any, replace: bool, out: Any) -> None:
+def _draw_side_by_side(part: int, parts: int, spans: Any, random: Any, replace: bool, out: Any, like: Any) -> None:
     """Takes each step of Floyd's algorithm, and of an insertion sort, for many rows at once, in vector instructions."""
     rows, k = out.shape
-    picks = np.zeros((0 if replace else k, CPU_FLOYD_ROWS), np.int64)
+    picks = np.zeros((0 if replace else k, CPU_FLOYD_ROWS), like.dtype)
     for first in range(rows * part // parts, rows * (part + 1) // parts, CPU_FLOYD_ROWS):
         count = min(CPU_FLOYD_ROWS, rows * (part + 1) // parts - first)
         if not replace:
@@ -83,12 +84,12 @@ def _draw_distinct(spans: Any, random: Any, first: int, count: int, picks: Any) 
         for i in range(k):
             picks[i, lane] = random_below(stream, i, spare + i + 1) - spare
     for i in range(k):
-        new = picks[i]
+        new, own = picks[i], picks.dtype.type(i)
         for step in range(i):
             old = picks[step]
             for lane in range(CPU_FLOYD_ROWS):
                 a, b = old[lane], new[lane]
-                old[lane], new[lane] = min(a, b), i if a == b else max(a, b)
+                old[lane], new[lane] = min(a, b), own if a == b else max(a, b)
 
 
 @parallel
