@@ -91,5 +91,6 @@ CPU_SHORTEST_CHUNK = 32
 CPU_CHUNKED_SHARE = 4  # Chunk maxima pay if they leave at most one in this many scores to read again.
 CPU_SAMPLED_ROW = 97
 CPU_ENUMERATED = 96  # Up to this many keys, an enumeration sort is the fastest.
+CPU_INSERTED = 14  # Insertion keeps up to this many winners of 8-byte scores, which gain little from vectors.
 CPU_DRAW_GRAIN = 30_000
 CPU_FLOYD_ROWS = 64  # This many rows take their steps side by side.

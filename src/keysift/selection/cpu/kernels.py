@@ -16,7 +16,14 @@ from keysift.cpu.order import ordered
 from keysift.cpu.select import keep_least
 from keysift.selection.cpu.sorts import BLOCK, MOST_BITS, enumeration_sort, radix_sort
 from keysift.selection.cpu.spans import span
-from keysift.selection.tuning import CPU_CHUNKED_SHARE, CPU_ENUMERATED, CPU_SAMPLED_ROW, CPU_SHORTEST_CHUNK, CPU_WINDOW
+from keysift.selection.tuning import (
+    CPU_CHUNKED_SHARE,
+    CPU_ENUMERATED,
+    CPU_INSERTED,
+    CPU_SAMPLED_ROW,
+    CPU_SHORTEST_CHUNK,
+    CPU_WINDOW,
+)
 
 _u: Any = np.uint64
 _TWO_TO_THE_52 = _u(0x433 << 52)
@@ -146,6 +153,18 @@ def _filter(scores: Any, begin: Any, start: Any, stop: Any, order: Any, worst: A
     return count
 
 
+@helper
+def _insert_best(scores: Any, begin: Any, length: Any, order: Any, wanted: Any, keys: Any, positions: Any) -> None:
+    """Keeps a few winners in order by an insertion sort. It branches, but few scores beat the last winner."""
+    for i in range(length):
+        key, at = ordered(scores[begin + i], order), min(i, wanted - _u(1))
+        if i < wanted or key < keys[at]:
+            while at and key < keys[at - _u(1)]:
+                keys[at], positions[at] = keys[at - _u(1)], positions[at - _u(1)]
+                at -= _u(1)
+            keys[at], positions[at] = key, i
+
+
 @parallel
 def select_others(part: int, parts: int, splits: Any, rows: Any, scores: Any, order: Any, out: Any) -> None:
     """Does the rows that `select_short` leaves.
@@ -168,6 +187,10 @@ def select_others(part: int, parts: int, splits: Any, rows: Any, scores: Any, or
         if is_short:
             continue
         count, chunk = _u(0), _chunk_length(length, wanted)
+        if scores.itemsize == 8 and not chunk and _u(0) < wanted <= _u(CPU_INSERTED if is_sorted else 1):
+            _insert_best(scores, begin, length, order, wanted, keys, positions)
+            _write(out, row, scores, begin, positions, wanted)
+            continue
         if chunk:
             chunks = _chunk_maxima(scores, begin, length, order, chunk, keys, spare_positions)
             worst = keep_least(keys, spare_positions, chunks, wanted, spare_keys)
