@@ -18,6 +18,8 @@ def number(time):
 
 
 def markdown(heading, rows):
+    if not (rows := list(rows)):
+        return "These cases were not in the run."
     lines = [f"| {' | '.join(str(cell).replace('|', '/') for cell in row)} |" for row in (heading, *rows)]
     return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
 
