@@ -42,7 +42,6 @@ PARTITION_ITEMS = {1: 16, 2: 16, 3: 12, 4: 8, 5: 8}
 """Its threads hold this many records each, by the words of a record, or fewer where shared memory is short."""
 BIN_BYTES_PER_KEY, BIN_STRETCH = 46.5, 1.2
 """Within these bytes for each key, bins get up to this multiple of the room that distinct keys need."""
-COOPERATIVE, COOPERATIVE_PDL, CLUSTER_PDL, LOOKUP_PDL = True, False, True, False
 MAX_CLUSTER, CLUSTER_WORK = 16, 8192
 """One cluster of up to this many blocks takes a job of up to this many elements."""
 UNIQUE_SLOTS_PER_ESTIMATE: Final = 3

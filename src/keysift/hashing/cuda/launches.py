@@ -60,11 +60,11 @@ def launch_cooperative(
     size = min(blocks, tuning.MAX_CLUSTER)
     may_cluster = size > 1 and work <= tuning.CLUSTER_WORK and plan.gpu.arch >= 90
     if blocks <= 1 or (may_cluster and kernel.resident_blocks(THREADS, 0, size)):
-        plan.launch(kernel, arguments, size, THREADS, cluster=max(1, size), pdl=tuning.CLUSTER_PDL)
+        plan.launch(kernel, arguments, size, THREADS, cluster=max(1, size), pdl=True)
     else:
         if barrier:
             plan.fill(barrier, 0, RECORD_BYTES)
-        plan.launch(kernel, arguments, blocks, THREADS, cooperative=tuning.COOPERATIVE, pdl=tuning.COOPERATIVE_PDL)
+        plan.launch(kernel, arguments, blocks, THREADS, cooperative=True)
 
 
 def launch_sketch(plan: Plan, file: str, name: str, arguments: tuple[Any, ...], n: int) -> None:

@@ -43,7 +43,7 @@ def plan_lookup(
     arguments = structs.LookupArguments(
         table=table, batch=batch, missing=source_of(default, bits), missing_per_key=per_key, values=values, found=found
     )
-    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS, pdl=tuning.LOOKUP_PDL)
+    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS)
 
 
 def plan_decode(plan: Plan, geometry: Geometry, state: DeviceArray, ids: DeviceArray, keys: DeviceArray) -> None:
