@@ -9,6 +9,7 @@ import functools
 import os
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -130,10 +131,13 @@ def emulate_under_xla(monkeypatch, gpu):
     """Makes XLA's calls on the CPU run the CUDA plans."""
     from keysift.backends.jax import xla
 
+    one_at_a_time = threading.Lock()  # Each host device has a thread, and the scheduler has one set of stacks.
+
     def run(call, frame):
         plan = Plan(gpu, call.operation, call.options, *call.inputs)
         workspace = EmulatedBackend(gpu).empty((plan.workspace,), UINT8)
-        replay(plan, 0, address_of(workspace), *call.addresses(frame), *call.scalars)
+        with one_at_a_time:
+            replay(plan, 0, address_of(workspace), *call.addresses(frame), *call.scalars)
         assert guards_intact(workspace)
 
     monkeypatch.setattr(xla.Call, "run_on_cpu", run)
