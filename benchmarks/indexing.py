@@ -172,8 +172,9 @@ def cases():
         for power in 4, 5, 6:
             measure = bind(against_factorize, 3 * 10**power, draw, lambda keys: ks.unique(keys, return_inverse=True)[1])
             yield Case(f"unique 3e{power} {name}, with inverse, one thread", measure, "cpu", one_thread=True)
-        measure = bind(against_factorize, 4_000_000, draw, lambda keys: ks.Indexer().insert(keys))
-        yield Case(f"Indexer().insert 4M {name}", measure, "cpu")
+        short, long = (bind(against_factorize, n, draw, lambda x: ks.Indexer().insert(x)) for n in (30_000, 4_000_000))
+        yield Case(f"Indexer().insert 3e4 {name}, one thread", short, "cpu", one_thread=True)
+        yield from harness.cpu_cases(f"Indexer().insert 4M {name}", long)
     yield from harness.cpu_cases("lookup 4M", bind(against_get_indexer, 4_000_000))
     for power in 4, 5, 6:
         for operation in "insert", "get", "ids":

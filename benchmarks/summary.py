@@ -43,6 +43,7 @@ JOBS = {
     "cpu": [
         ("CPU, all threads: keys to ids", "indexing", r"(Indexer\(\).insert|lookup) 4M[^,]*"),
         ("CPU, one thread: unique", "indexing", r"unique .*, one thread"),
+        ("CPU, one thread: keys to ids", "indexing", r"Indexer\(\).insert .*, one thread"),
         ("CPU, one thread: LRU eviction", "eviction", r"LRU .*"),
         ("CPU, one thread: merge", "merging", r".*, one thread"),
         ("CPU, one thread: queue", "queueing", r".*, one thread"),
