@@ -111,8 +111,14 @@ def deal(
     owners_of_region = (nobody << 32) // table.regions
     for chunk in range(low, high):
         start, length = chunk * CHUNK, min(CHUNK, len(where) - chunk * CHUNK)
+        if nobody == 1 and not batch.mask:
+            t.hash_keys(table, t.key_at(table, batch.keys, begin + start), where[start:], length)
+            for k in range(length):
+                order[np.uint64(start + k)] = k
+            runs[chunk, 1:] = length
+            continue
+        t.hash_keys(table, t.key_at(table, batch.keys, begin + start), tags, length)
         for k in range(length):
-            tags[k] = t.tag_of(table, t.key_at(table, batch.keys, begin + start + k))
             owner = t.region_of(table, tags[k]) * owners_of_region >> 32
             owners[k] = owner if t.has(batch, begin + start + k) else nobody
             runs[chunk, owners[k]] += 1

@@ -152,13 +152,14 @@ def insert(
     shift = np.uint64(64 - 8 * dtype.size)
     winners = won.view(np.bool_) if won else np.empty(0, np.bool_)
     winners[:] = False
-    links = np.zeros(batch.size, np.uint32), np.zeros(batch.size, np.bool_)
+    widened = min(batch.size, geometry.rows) if rule in (cpu_values.ADD_FLOAT16, cpu_values.ADD_BFLOAT16) else 0
+    rows, cells = np.empty((widened, table.value_width), np.uint32), np.zeros(widened, np.int64)
 
     where = _claim_cells(geometry, state, table, batch)
-    if _header(state)[COUNT] - table.old_count < batch.size:
-        pool.run(cpu_values.chain, min(parts, CPU_MAX_SCANNERS), table, where, *links)
-    order = sign << shift, infinity << shift, flip
-    pool.run(cpu_values.fold, parts, table, where, *links, _source(values, bits), rule, order, winners)
+    repeats = int(_header(state)[COUNT]) - table.old_count < batch.size
+    sums = cpu_values.WideSums(rows, cells[: widened * repeats], np.zeros(1, np.int64))
+    parts, order = min(parts, CPU_MAX_SCANNERS) if repeats else parts, (sign << shift, infinity << shift, flip)
+    pool.run(cpu_values.fold, parts, table, where, repeats, _source(values, bits), rule, order, winners, sums)
 
 
 def erase(geometry: Geometry, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:

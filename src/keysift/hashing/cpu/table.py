@@ -266,9 +266,14 @@ def append(table: Table, start: int, tag: int, payload: int) -> None:
 def probe(table: Table, tag: int, key: int) -> Any:
     """Returns the slot of a key, or the free one that it would take."""
     slot, wanted = home(table, tag), stored(table, tag)
+    while not is_wide(table):  # A bucket at a time, so that the one branch nearly always goes the same way.
+        first, second = tag_in(table, slot) & table.tag_bits, tag_in(table, slot + 1) & table.tag_bits
+        if min(np.uint64(first ^ wanted), np.uint64(second ^ wanted), np.uint64(second)) == 0:
+            return slot + ((first != wanted) & (first != 0))
+        slot = step(table, slot, 2)
     while True:
         seen = tag_in(table, slot) & table.tag_bits
-        if seen == 0 or (seen == wanted and not is_wide(table)):
+        if seen == 0:
             return slot
         if seen == wanted:
             row = row_in(table, slot)

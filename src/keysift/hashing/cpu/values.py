@@ -1,45 +1,37 @@
-"""CPU kernels that reduce a batch's values into their cells: chain the positions of each key, then fold each chain."""
+"""The CPU kernel that reduces a batch's values into their cells, in the batch's order."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keysift.cpu import half, jit
-from keysift.cpu.intrinsics import bit_cast, prefetch_at
+from keysift.cpu.intrinsics import bit_cast, copy_bytes, fetch_and_add, prefetch_at
 from keysift.cpu.memory import load, read, store, write
 from keysift.cpu.order import Order, ordered
 from keysift.hashing.cpu import table as t
 from keysift.hashing.cpu.table import NONE, Source, Table
 from keysift.hashing.tuning import CPU_AHEAD as AHEAD
+from keysift.hashing.tuning import CPU_BLOCK as BLOCK
 
 Array = Any
 LAST, FIRST, LEAST, ADD_INTEGER, ADD_FLOAT16, ADD_BFLOAT16, ADD_FLOAT32, ADD_FLOAT64 = range(8)
 
 
-@jit.parallel
-def chain(part: int, parts: int, table: Table, where: Array, following: Array, follows: Array) -> None:
-    """Links each position to the next with the same key. Both outputs start as zeros. A part owns runs of cells.
+class WideSums(NamedTuple):
+    """Holds the float32 sums of 16-bit values during a call. A cell's mark is its row here."""
 
-    A cell's mark is the latest position with its key. One left by an earlier call cannot pass for that: had this batch
-    an earlier position with the key, it would have replaced the mark.
-    """
-    for i in range(len(where)):
-        if i + AHEAD < len(where) and _owner(where[i + AHEAD] >> 1, parts) == part:
-            prefetch_at(table.marks + (where[i + AHEAD] >> 1) * table.mark_step)
-        cell = where[i] >> 1
-        if cell != NONE and _owner(cell, parts) == part:
-            mark = table.marks + cell * table.mark_step
-            latest = load(mark, np.uint32)
-            if latest < i and where[i] & 1 == 0 and where[latest] >> 1 == cell:
-                following[latest], follows[i] = i, True
-            store(mark, np.uint32, i)
+    rows: Array
+    cells: Array
+    """This starts as zeros, and holds one more than each row's cell."""
+    count: Array
 
 
 @jit.helper
-def _owner(cell: int, parts: int) -> int:
-    return (cell >> 8 & 255) * parts >> 8
+def _owner(table: Table, cell: int, parts: int) -> int:
+    """Cells that share a cache line mostly have one owner."""
+    return ((cell * table.value_step >> 8) * 40503 & 0xFFFF) * parts >> 16
 
 
 @jit.helper
@@ -73,41 +65,92 @@ def _add(a: int, b: int, rule: int) -> Any:
     return half.bits_of_float32(half.as_float32(a) + half.as_float32(b))
 
 
+@jit.helper
+def _add_row(to: int, source: int, width: int, size: int, rule: int) -> None:
+    """With constants for `size` and `rule`, the loop is vectorized."""
+    for k in range(width):
+        write(to, k, size, _narrow(_add(read(to, k, size), read(source, k, size), rule), rule))
+
+
+@jit.helper
+def _add_widely(table: Table, cell: int, values: Source, i: int, rule: int, sums: WideSums) -> None:
+    width, to, mark = table.value_width, t.value_in(table, cell), table.marks + cell * table.mark_step
+    row = load(mark, np.uint32)
+    if row >= len(sums.cells) or sums.cells[row] != cell + 1:
+        row = fetch_and_add(sums.count, 0, 1)
+        sums.cells[row] = cell + 1
+        store(mark, np.uint32, row)
+        for k in range(width):
+            sums.rows[row, k] = _widen(read(to, k, 2), rule)
+    for k in range(width):
+        total = _add(np.int64(sums.rows[row, k]), _widen(t.element_of(values, i * width + k, 2), rule), rule)
+        sums.rows[row, k] = total
+        write(to, k, 2, _narrow(total, rule))
+
+
+@jit.helper
+def _crown(table: Table, where: Array, i: int, won: Array) -> None:
+    """Makes a position its key's winner, in place of the one in the cell's mark.
+
+    A mark left by an earlier call does no harm: a position that it names and that has this key is not the winner.
+    """
+    mark = table.marks + (where[i] >> 1) * table.mark_step
+    beaten = load(mark, np.uint32)
+    if beaten < i and where[beaten] >> 1 == where[i] >> 1:
+        won[beaten] = False
+    store(mark, np.uint32, i)
+    won[i] = True
+
+
+@jit.helper
+def _keep(table: Table, where: Array, values: Source, i: int, rule: int, order: Order) -> Any:
+    """Stores those of a position's values that take the place of the cell's. Returns whether there was one."""
+    width, size, to = table.value_width, table.value_size, t.value_in(table, where[i] >> 1)
+    shift, kept = 64 - 8 * size, rule == LAST or where[i] & 1 == 1
+    if kept and width > 1 and values.period == len(where) * width:
+        copy_bytes(to, values.data + i * width * size, width * size)
+    elif kept:
+        for k in range(width):
+            write(to, k, size, t.element_of(values, i * width + k, size))
+    elif rule == LEAST:
+        for k in range(width):
+            value, held = t.element_of(values, i * width + k, size), read(to, k, size)
+            better = ordered(np.uint64(value << shift), order) < ordered(np.uint64(held << shift), order)
+            write(to, k, size, value if better else held)
+            kept |= better
+    return kept
+
+
 @jit.parallel
 def fold(
-    part: int, parts: int, table: Table, where: Array, following: Array, follows: Array, values: Source, rule: int,
-    order: Order, won: Array,
+    part: int, parts: int, table: Table, where: Array, repeats: bool, values: Source, rule: int, order: Order,
+    won: Array, sums: WideSums,
 ) -> None:  # fmt: skip
-    """A part owns the chains that begin in its share. `order` is for values at the top of 64 bits.
+    """If a key may repeat, each part scans the batch for the cells that it owns; otherwise it takes a share of it.
 
-    `won` starts as all false, or is empty.
+    `order` is for values at the top of 64 bits. `won` starts as all false. It and `sums` may be empty.
     """
-    begin, end = t.share(len(where), part, parts)
-    width, size = table.value_width, table.value_size
-    held, shift = np.empty(width, np.int64), 64 - 8 * size
-    for head in range(begin, end):
-        if head + AHEAD < end:
-            prefetch_at(t.value_in(table, where[head + AHEAD] >> 1))
-        if where[head] == NONE or follows[head]:
-            continue
-        cell, fresh, winner = t.value_in(table, where[head] >> 1), where[head] & 1, NONE
-        for k in range(width):
-            held[k] = _widen(read(cell, k, size), rule)
-        i = head
-        while True:
-            takes_all = (rule == LAST and following[i] == 0) or (fresh and i == head and rule <= LEAST)
-            for k in range(width if takes_all or rule >= LEAST else 0):
-                value = t.element_of(values, i * width + k, size)
-                if rule > LEAST:
-                    held[k] = _add(held[k], _widen(value, rule), rule)
-                elif takes_all or ordered(np.uint64(value << shift), order) < ordered(
-                    np.uint64(held[k] << shift), order
-                ):
-                    held[k], winner = value, i
-            i = following[i]
-            if i == 0 or rule == FIRST:
-                break
-        for k in range(width):
-            write(cell, k, size, _narrow(held[k], rule))
-        if len(won) and winner != NONE:
-            won[winner] = True
+    at, end = (0, len(where)) if repeats else t.share(len(where), part, parts)
+    width, size, owners = table.value_width, table.value_size, parts if repeats else 1
+    own, dense = np.empty(BLOCK, np.uint64), values.period == len(where) * width
+    while at < end:
+        length = 0
+        while at < end and length < BLOCK:
+            own[length], cell = at, where[np.uint64(at)] >> 1
+            length += (cell != NONE) & (owners == 1 or _owner(table, cell, owners) == part)
+            at += 1
+        for turn in range(length):
+            prefetch_at(t.value_in(table, where[own[np.uint64(min(turn + AHEAD, length - 1))]] >> 1))
+            i, cell = np.int64(own[turn]), where[own[turn]] >> 1
+            to = t.value_in(table, cell)
+            if rule <= LEAST:
+                if _keep(table, where, values, i, rule, order) and len(won):
+                    _crown(table, where, i, won)
+            elif rule == ADD_FLOAT32 and dense:
+                _add_row(to, values.data + 4 * i * width, width, 4, ADD_FLOAT32)
+            elif len(sums.cells):
+                _add_widely(table, cell, values, i, rule, sums)
+            else:
+                for k in range(width):
+                    value = _widen(t.element_of(values, i * width + k, size), rule)
+                    write(to, k, size, _narrow(_add(_widen(read(to, k, size), rule), value, rule), rule))
