@@ -15,24 +15,38 @@ from keysift.cpu.intrinsics import copy_bytes, zero_bytes
 _WORD = ir.IntType(64)
 
 
-@intrinsic
-def load(typing: Any, address: Any, kind: Any) -> Any:
-    """Loads an integer of a NumPy type's width, extended with zeros to an int64."""
+def _element(builder: Any, arguments: Any, kind: Any) -> Any:
+    """LLVM vectorizes a loop over the index, but not one over the address."""
+    address, index = arguments[:2]
+    return builder.gep(builder.inttoptr(address, ir.IntType(kind.dtype.bitwidth).as_pointer()), [index])
 
+
+@intrinsic
+def _load(typing: Any, address: Any, index: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], ir.IntType(kind.dtype.bitwidth).as_pointer())
-        return builder.zext(builder.load(pointer, align=1), _WORD)
+        return builder.zext(builder.load(_element(builder, arguments, kind), align=1), _WORD)
 
-    return types.int64(types.int64, kind), generate
+    return types.int64(types.int64, types.int64, kind), generate
 
 
 @intrinsic
-def store(typing: Any, address: Any, kind: Any, value: Any) -> Any:
+def _store(typing: Any, address: Any, index: Any, kind: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        narrow = ir.IntType(kind.dtype.bitwidth)
-        builder.store(builder.trunc(arguments[2], narrow), builder.inttoptr(arguments[0], narrow.as_pointer()), align=1)
+        narrow = builder.trunc(arguments[3], ir.IntType(kind.dtype.bitwidth))
+        builder.store(narrow, _element(builder, arguments, kind), align=1)
 
-    return types.void(types.int64, kind, types.int64), generate
+    return types.void(types.int64, types.int64, kind, types.int64), generate
+
+
+@jit.helper
+def load(address: int, kind: Any) -> Any:
+    """Loads an integer of a NumPy type's width, extended with zeros to an int64."""
+    return _load(address, 0, kind)
+
+
+@jit.helper
+def store(address: int, kind: Any, value: Any) -> None:
+    _store(address, 0, kind, value)
 
 
 @jit.helper
@@ -40,26 +54,26 @@ def read(array: int, index: int, size: int) -> int:
     """Returns element `index` of an array of `size`-byte elements."""
     bits: int
     if size == 8:
-        bits = load(array + 8 * index, np.uint64)
+        bits = _load(array, index, np.uint64)
     elif size == 4:
-        bits = load(array + 4 * index, np.uint32)
+        bits = _load(array, index, np.uint32)
     elif size == 2:
-        bits = load(array + 2 * index, np.uint16)
+        bits = _load(array, index, np.uint16)
     else:
-        bits = load(array + index, np.uint8)
+        bits = _load(array, index, np.uint8)
     return bits
 
 
 @jit.helper
 def write(array: int, index: int, size: int, bits: int) -> None:
     if size == 8:
-        store(array + 8 * index, np.uint64, bits)
+        _store(array, index, np.uint64, bits)
     elif size == 4:
-        store(array + 4 * index, np.uint32, bits)
+        _store(array, index, np.uint32, bits)
     elif size == 2:
-        store(array + 2 * index, np.uint16, bits)
+        _store(array, index, np.uint16, bits)
     else:
-        store(array + index, np.uint8, bits)
+        _store(array, index, np.uint8, bits)
 
 
 @jit.parallel

@@ -132,10 +132,10 @@ def hash_keys(table: KeyFormat, keys: int, tags: Any, length: int) -> None:
     size = 0 if table.key_infinity or table.key_width > 1 else table.key_size
     if size == 8:
         for k in range(length):
-            tags[k] = mix(table.seed ^ load(keys + 8 * k, np.uint64), MULTIPLIER)
+            tags[k] = mix(table.seed ^ read(keys, k, 8), MULTIPLIER)
     elif size == 4:
         for k in range(length):
-            tags[k] = mix(table.seed ^ load(keys + 4 * k, np.uint32), MULTIPLIER)
+            tags[k] = mix(table.seed ^ read(keys, k, 4), MULTIPLIER)
     else:
         for k in range(length):
             tags[k] = tag_of(table, key_at(table, keys, k))
