@@ -4,5 +4,7 @@ from typing import Final
 
 THREADS: Final = 256
 TILE_BYTES = 8192
-"""A block moves all leaves of this much of the words, so that those stay in the cache until they are complete."""
+"""A block, or a CPU thread, moves all leaves of this much of the words, which stay in the cache until complete."""
 LEAVES_PER_LAUNCH: Final = 16
+CPU_GRAIN = 1 << 18
+"""A CPU thread is worth starting for this many bytes of words."""
