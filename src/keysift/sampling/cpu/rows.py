@@ -145,18 +145,23 @@ def weigh_list(scale: Scale, threshold: int, keys: Array, weights: Array, count:
 
 
 @jit.helper
+def _weigh_part(row: Array, scale: Scale, threshold: int, start: int, length: int) -> int:
+    """Returns the mass within a threshold of up to `length` tokens from `start` on."""
+    value, next_value = value_of(threshold), value_of(threshold + (1 << INDEX_BITS))
+    part, last_tie, mass = row[start : start + length], index_of(threshold) - start, 0
+    for i in range(len(part)):
+        weight = weight_of(scale, part[i])
+        mass += weight if part[i] >= (value if i <= last_tie else next_value) else 0
+    return mass
+
+
+@jit.helper
 def weigh_row(row: Array, scale: Scale, threshold: int, sums: Array) -> int:
     """Returns the mass within a threshold, and writes that of each stretch to `sums`."""
-    total, value, next_value = 0, value_of(threshold), value_of(threshold + (1 << INDEX_BITS))
+    total = 0
     for number in range(len(sums)):
-        stretch = row[number * CPU_STRETCH : (number + 1) * CPU_STRETCH]
-        last_tie = index_of(threshold) - number * CPU_STRETCH
-        mass = 0
-        for i in range(len(stretch)):
-            weight = weight_of(scale, stretch[i])
-            mass += weight if stretch[i] >= (value if i <= last_tie else next_value) else 0
-        sums[number] = mass
-        total += mass
+        sums[number] = _weigh_part(row, scale, threshold, number * CPU_STRETCH, CPU_STRETCH)
+        total += sums[number]
     return total
 
 
@@ -168,6 +173,11 @@ def token_at(row: Array, scale: Scale, threshold: int, sums: Array, point: int) 
         point -= sums[number]
         number += 1
     index = number * CPU_STRETCH - 1
+    while index + CPU_SPAN + 1 < len(row):
+        mass = _weigh_part(row, scale, threshold, index + 1, CPU_SPAN)
+        if point < mass:
+            break
+        point, index = point - mass, index + CPU_SPAN
     while point >= 0 and index + 1 < len(row):
         index += 1
         if holds(threshold, row[index], index):

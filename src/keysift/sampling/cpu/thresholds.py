@@ -10,7 +10,7 @@ from keysift.backends import Array
 from keysift.cpu import jit
 from keysift.cpu.weighted_select import weighted_select
 from keysift.sampling.cpu.rows import group_maxima, list_best, weigh_list, weigh_row
-from keysift.sampling.cpu.weights import Scale, mass_needed, threshold_by_ratio
+from keysift.sampling.cpu.weights import Scale, key_of, mass_needed, threshold_by_ratio
 from keysift.sampling.layout import LAST_INDEX
 from keysift.sampling.tuning import CPU_GROUPS, CPU_SPAN, CPU_STRETCH
 
@@ -52,10 +52,15 @@ def list_top_k(row: Array, threshold: int, k: int, scratch: Scratch) -> tuple[in
     """
     source = scratch.maxima[: CPU_GROUPS + 4 * k // CPU_SPAN * CPU_SPAN]
     group_maxima(row, source)
+    if k == 0:
+        best = 0
+        for i in range(len(source)):
+            best = max(best, key_of(source[i], 0))
+        return 1 if best >= threshold else 0, best, best
     while True:
-        count = list_best(source, threshold, k if k else 1, scratch.keys, scratch.weights)
+        count = list_best(source, threshold, k, scratch.keys, scratch.weights)
         best, worst = ends(scratch.keys, count)
-        if k == 0 or len(source) == len(row):  # As many groups as tokens are the row itself.
+        if len(source) == len(row):  # As many groups as tokens are the row itself.
             return count, best, worst
         source, threshold = row, worst & ~LAST_INDEX if count == k else threshold
 
