@@ -12,6 +12,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from keysift.core.dtypes import DType
+from keysift.cpu import jit
 
 Order = tuple[np.uint64, np.uint64, np.uint64]
 
@@ -20,6 +21,14 @@ Order = tuple[np.uint64, np.uint64, np.uint64]
 def order_of(dtype: DType, descending: bool = False) -> Order:
     """What `ordered` needs to know of a dtype. It is data, so that a kernel is compiled once per width."""
     return np.uint64(dtype.sign_bit), np.uint64(dtype.infinity_bits), np.uint64(2**64 - 1 if descending else 0)
+
+
+@jit.helper
+def canonical_bits(bits: int, infinity: int) -> Any:
+    """Gives equal floats the same bits, with no branch. `infinity` holds the bits of `+inf`, or 0 for integers."""
+    magnitude = bits & (infinity | infinity - 1)
+    number = infinity | infinity >> 1 if magnitude > infinity else bits if magnitude else 0
+    return number if infinity else bits
 
 
 @intrinsic

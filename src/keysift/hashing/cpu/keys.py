@@ -281,18 +281,21 @@ def _free_row(table: Table, hole: int, last: int) -> None:
 @jit.kernel
 def erase(table: Table, batch: Batch) -> int:
     """Returns the new count."""
-    count = table.old_count
-    for i in range(batch.size):
-        if i + AHEAD < batch.size:
-            t.prefetch_slot(table, t.home(table, t.tag_of(table, t.key_at(table, batch.keys, i + AHEAD))))
-        key = t.key_at(table, batch.keys, i)
-        slot = t.probe(table, t.tag_of(table, key), key)
-        if t.has(batch, i) and t.tag_in(table, slot):
-            row = t.row_in(table, slot)
-            _free_slot(table, slot)
-            count -= 1
-            if table.in_rows:
-                _free_row(table, row, count)
+    block, count = np.empty(BLOCK + AHEAD, np.int64), table.old_count
+    for start in range(0, batch.size, BLOCK):
+        length = min(BLOCK, batch.size - start)
+        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
+        for k in range(AHEAD):
+            t.prefetch_slot(table, t.home(table, block[k]))
+        for k in range(length):
+            t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
+            slot = t.find(table, block[k], t.key_at(table, batch.keys, start + k))
+            if slot != NONE and t.has(batch, start + k):
+                row = t.row_in(table, slot)
+                _free_slot(table, slot)
+                count -= 1
+                if table.in_rows:
+                    _free_row(table, row, count)
     return count
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from keysift.cpu import jit
 from keysift.cpu.intrinsics import prefetch_at
 from keysift.cpu.memory import load, read, store, write
+from keysift.cpu.order import canonical_bits
 from keysift.hashing import geometry
 from keysift.hashing.geometry import LOW_TAG_BITS, REGION, ROW_BITS, SLOT_BYTES
 
@@ -103,14 +104,8 @@ def key_at(table: KeyFormat, keys: int, index: int) -> Any:
 @jit.helper
 def canonical(table: KeyFormat, key: int, k: Any) -> Any:
     """Returns element `k` of a key, with one zero and one NaN."""
-    bits, infinity = read(key, k, table.key_size), table.key_infinity
-    if infinity:
-        magnitude = bits & (infinity | (infinity - 1))
-        if magnitude > infinity:
-            return infinity | infinity >> 1
-        if magnitude == 0:
-            return 0
-    return bits
+    bits = read(key, k, table.key_size)
+    return canonical_bits(bits, table.key_infinity) if table.key_infinity else bits
 
 
 @jit.helper
@@ -127,15 +122,21 @@ def tag_of(table: KeyFormat, key: int) -> Any:
 
 
 @jit.helper
+def _hash_numbers(table: KeyFormat, keys: int, tags: Any, length: int, size: int) -> None:
+    for k in range(length):
+        tags[k] = mix(table.seed ^ canonical_bits(read(keys, k, size), table.key_infinity), MULTIPLIER)
+
+
+@jit.helper
 def hash_keys(table: KeyFormat, keys: int, tags: Any, length: int) -> None:
-    """Writes the tags of `length` keys. Integers have loops of their own, which are vectorized."""
-    size = 0 if table.key_infinity or table.key_width > 1 else table.key_size
+    """Writes the tags of `length` keys. Numbers of 2 to 8 bytes have loops of their own, which are vectorized."""
+    size = table.key_size if table.key_width == 1 else 0
     if size == 8:
-        for k in range(length):
-            tags[k] = mix(table.seed ^ read(keys, k, 8), MULTIPLIER)
+        _hash_numbers(table, keys, tags, length, 8)
     elif size == 4:
-        for k in range(length):
-            tags[k] = mix(table.seed ^ read(keys, k, 4), MULTIPLIER)
+        _hash_numbers(table, keys, tags, length, 4)
+    elif size == 2:
+        _hash_numbers(table, keys, tags, length, 2)
     else:
         for k in range(length):
             tags[k] = tag_of(table, key_at(table, keys, k))

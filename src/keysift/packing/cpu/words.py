@@ -11,6 +11,7 @@ from keysift.core.dtypes import BOOL
 from keysift.core.operation import Buffer
 from keysift.cpu import jit, pool
 from keysift.cpu.memory import read, write
+from keysift.cpu.order import canonical_bits
 from keysift.packing.ops import Leaves
 from keysift.packing.tuning import CPU_GRAIN, TILE_BYTES
 
@@ -20,11 +21,7 @@ Array = Any
 @jit.helper
 def _canonical(bits: int, size: int, infinity: int) -> Any:
     """Gives true, zero and NaN one form each."""
-    if size == 1:
-        return np.int64(bits != 0) if infinity else bits
-    magnitude = bits & (infinity | infinity - 1)
-    plain = infinity | infinity >> 1 if magnitude > infinity else bits if magnitude else 0
-    return plain if infinity else bits
+    return np.int64(bits != 0) if size == 1 and infinity else canonical_bits(bits, infinity)
 
 
 @jit.helper
