@@ -141,8 +141,11 @@ def test_containers_in_a_graph(cupy_backend, cupy, rng, name):
 
 def test_each_replay_draws_anew(cupy):
     probs, seen = cupy.ones((4, 1000), np.float32), set()
-    ks.sample(probs), cupy.random.random(1), cupy.cuda.Device().synchronize()
-    graph, tokens, _pool = captured(cupy, lambda: ks.sample(probs))
+    generator = cupy.random.default_rng(0)
+    ks.sample(probs, generator=generator), ks.sample(probs), cupy.cuda.Device().synchronize()
+    with pytest.raises(RuntimeError, match="default_rng"):
+        captured(cupy, lambda: ks.sample(probs))
+    graph, tokens, _pool = captured(cupy, lambda: ks.sample(probs, generator=generator))
     for _ in range(3):
         graph.launch()
         seen.add(tuple(tokens.tolist()))

@@ -91,7 +91,7 @@ def out_of_memory():
 def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, name, fault):
     if backend.library == "jax":
         pytest.skip("JAX allocates inside XLA")
-    small, large = ([backend.array(array) for array in batch(rng, n)] for n in (30, 2000))
+    small, large = ([backend.array(array) for array in batch(rng, n)] for n in (30, 6000))
     place, step = backends.backend_of(small[0], "keys"), CONTAINERS[name][0]
     cause = out_of_memory if fault == "memory" else lambda: os.kill(os.getpid(), signal.SIGINT)
     for turn in range(1, 30):

@@ -40,7 +40,7 @@ def run(run_on, torch_backend):
 
 @pytest.fixture
 def run_grid(run_on, backend):
-    if backend.library == "numpy":
+    if backend.library not in ("torch", "jax"):
         pytest.skip("the examples use PyTorch or JAX")
     return functools.partial(run_on, backend, {"torch": "astar_grid", "jax": "astar_jax"}[backend.library])
 

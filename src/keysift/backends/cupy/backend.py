@@ -237,8 +237,13 @@ class CupyBackend(GpuBackend):
             return source.random(1).view(np.int64).reshape(()), 0
         if not isinstance(source, cupy.random.RandomState):
             raise TypeError(f"generator must be a cupy.random.Generator for CuPy input, got {type(generator)}")
+        if self.is_capturing():
+            raise RuntimeError(
+                "CuPy's RandomState, which is also its default, cannot draw in a graph; "
+                "pass generator=cupy.random.default_rng(), or a seed or offset array that you advance"
+            )
         # From 14.2, the counter that seeds CuPy's own kernels can be advanced on the host, which saves two launches.
-        if hasattr(source, "_get_seed") and not self.is_capturing():
+        if hasattr(source, "_get_seed"):
             return dtypes.to_signed(source._get_seed(_GOLDEN) ^ _GOLDEN), 0
         return source.random_sample(1).view(np.int64).reshape(()), 0
 
