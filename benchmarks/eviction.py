@@ -76,6 +76,7 @@ def insert_on_gpu(rows, n, new_share, evict="lru", zipf=False, warm_up=1):
 
 def insert_on_cpu(rows, n, new_share):
     stream = Stream(rows, "lru", new_share, device="cpu")
+    stream.indexer.insert(stream.draw(1, n)[0].numpy())  # The first eviction compiles a kernel.
     cache = collections.OrderedDict(zip(stream.indexer.keys().tolist(), range(rows), strict=True))
     batches, ours = [], 0.0
     for _ in range(2 if harness.run.check_only else rows // n):
