@@ -33,6 +33,8 @@ def take_rows(
 ) -> tuple[Array, Array | None]:
     """Returns `row_ptr` and `rows`. No row may end past `edges`, if that is known; errors call it `name`."""
     taken = backend.asarray(row_ptr, "row_ptr")
+    if rows is None and check is None and backend.on_gpu and taken is row_ptr:  # It is on the GPU, so is not checked.
+        return taken, None
     wanted = None if rows is None else take_integers(backend, rows, "rows")
     checks_bounds = wants_check(check, row_ptr, "row_ptr") and edges is not None
     if rows is None:
