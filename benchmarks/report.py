@@ -54,8 +54,12 @@ def table(cases):
 
 
 def machine(results):
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"{hardware(results)}; {results['date']}. Versions: {versions}.{gaps(results)}"
+    def describe(run):
+        devices = " and ".join(dict.fromkeys("CPU" if case["device"] == "cpu" else "GPU" for case in run["cases"]))
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
+        return f"{devices} cases: {hardware(run)}; {run['date']}. Versions: {versions}."
+
+    return "\n\n".join(map(describe, results.get("runs", [results]))) + gaps(results)
 
 
 def gaps(results):
@@ -116,10 +120,14 @@ def main(arguments=None):
     from benchmarks import chart
 
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
-    parser.add_argument("--results", type=Path, default=HERE, help="the folder of results.json and any sweep*.json")
+    parser.add_argument("--results", type=Path, default=HERE, help="the folder of results*.json and sweep*.json")
     parser.add_argument("--docs", type=Path, default=HERE.parent / "docs", help="the folder of performance.md")
     options = parser.parse_args(arguments)
-    results, target = read(options.results / "results.json"), options.docs / "performance.md"
+    runs = [read(path) for path in sorted(options.results.glob("results*.json"), key=lambda path: path.stem)]
+    if not runs:
+        parser.error(f"there is no results.json in {options.results}")
+    results = {**runs[0], "runs": runs, "cases": [case for run in runs for case in run["cases"]]}
+    target = options.docs / "performance.md"
     if not (jobs := summary.jobs(results)):
         parser.error("results.json has no case with a peer")
     sweeps = [read(path) for path in sorted(options.results.glob("sweep*.json"), key=lambda path: path.stem)]

@@ -69,12 +69,16 @@ def test_the_report_sets_each_case_against_its_fastest_peer(tmp_path):
     )
     measured["cases"][2]["failed"] = ["RAFT"]
     results.write(tmp_path / "results.json", measured)
+    other = results_of({"merge, one thread": {"keysift": 10, "NumPy": 20}}, gpu=None)
+    other["cases"][0]["device"] = "cpu"
+    results.write(tmp_path / "results_cpu.json", other)
     page = tmp_path / "performance.md"
     page.write_text("".join(f"<!-- table: {name} -->\nold\n<!-- end -->\n" for name in ("overview", "machine")))
     report.main(["--results", str(tmp_path), "--docs", str(tmp_path)])
     text = page.read_text(encoding="utf-8")
     assert "| merge with an index | **4.0×** | merge, keys only | **3.0×** (0.50 to 18×) |" in text
     assert "Failed, and so not counted: RAFT, in 1 case." in text and "old" not in text
+    assert "| CPU, one thread: merge | **2.0×** |" in text and "CPU cases: no GPU" in text and "GPU cases: " in text
     assert "3.0×  CUB, other" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
 
 
