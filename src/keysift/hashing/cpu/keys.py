@@ -176,17 +176,23 @@ def collect(part: int, parts: int, where: Array, order: Array) -> None:
             where[start + k] = dealt[k]
 
 
+@jit.helper
+def _begin_block(table: Table, batch: Batch, start: int, block: Array) -> int:
+    """Writes the tags of a block of keys from position `start` on, and prefetches the first slots. Counts the tags."""
+    length = min(BLOCK, batch.size - start)
+    t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
+    for k in range(AHEAD):
+        t.prefetch_slot(table, t.home(table, block[k]))
+    return length
+
+
 @jit.kernel
 def assign_in_order(table: Table, batch: Batch, room: int, ids: int, new: int) -> tuple[int, bool]:
     """Does all of an indexer's write in one thread. Returns the new count, and whether a key was turned away."""
     block, count, refused = np.empty(BLOCK + AHEAD, np.int64), table.old_count, False
     stored = Table(*((table.seed, count, table.keys) + table[3:]))  # noqa: RUF005 (Numba)
     for start in range(0, batch.size, BLOCK):
-        length = min(BLOCK, batch.size - start)
-        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
-        for k in range(AHEAD):
-            t.prefetch_slot(table, t.home(table, block[k]))
-        for k in range(length):
+        for k in range(_begin_block(table, batch, start, block)):
             t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
             tag, key, row, old = block[k], t.key_at(table, batch.keys, start + k), NONE, count
             if t.has(batch, start + k):
@@ -283,11 +289,7 @@ def erase(table: Table, batch: Batch) -> int:
     """Returns the new count."""
     block, count = np.empty(BLOCK + AHEAD, np.int64), table.old_count
     for start in range(0, batch.size, BLOCK):
-        length = min(BLOCK, batch.size - start)
-        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
-        for k in range(AHEAD):
-            t.prefetch_slot(table, t.home(table, block[k]))
-        for k in range(length):
+        for k in range(_begin_block(table, batch, start, block)):
             t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
             slot = t.find(table, block[k], t.key_at(table, batch.keys, start + k))
             if slot != NONE and t.has(batch, start + k):
