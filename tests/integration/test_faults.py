@@ -1,5 +1,6 @@
 """Containers outlive threads, workers, interrupts and a lack of memory."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -64,22 +65,27 @@ def write(container, keys, values):
     return container.insert(keys, values) if isinstance(container, ks.HashMap) else container.insert(keys)
 
 
-def fail_at(monkeypatch, place, turn, fault):
-    """Call `fault` just before a place's `turn`-th allocation or operation. Returns the turns taken."""
-    taken = []
+@contextlib.contextmanager
+def failing_at(place, turn, fault):
+    """Calls `fault` just before a place's `turn`-th allocation or operation. Yields the turns taken."""
+    taken, armed = [], True
 
     def counted(original):
         def call(*arguments, **keywords):
             taken.append(None)
-            if len(taken) == turn:
+            if armed and len(taken) == turn:
                 fault()
             return original(*arguments, **keywords)
 
         return call
 
-    for name in ("empty", "full", "run"):
-        monkeypatch.setattr(type(place), name, counted(getattr(type(place), name)))
-    return taken
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("empty", "full", "run"):
+            patch.setattr(type(place), name, counted(getattr(type(place), name)))
+        try:
+            yield taken
+        finally:
+            armed = False  # A cached plan can keep a patched method.
 
 
 def out_of_memory():
@@ -94,14 +100,14 @@ def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, name, fault):
     small, large = ([backend.array(array) for array in batch(rng, n)] for n in (30, 6000))
     place, step = backends.backend_of(small[0], "keys"), CONTAINERS[name][0]
     cause = out_of_memory if fault == "memory" else lambda: os.kill(os.getpid(), signal.SIGINT)
+    error = MemoryError if fault == "memory" else KeyboardInterrupt
     for turn in range(1, 30):
         ours, twin = (new_container(name, backend, 10, grow=True) for _ in range(2))
         write(ours, *small[:2]), write(twin, *small[:2])
-        with pytest.MonkeyPatch.context() as patch:
-            taken = fail_at(patch, place, turn, cause)
+        with failing_at(place, turn, cause) as taken:
             try:
                 write(ours, *large[:2])
-            except (MemoryError, KeyboardInterrupt):
+            except error:
                 pass
             else:
                 assert 2 <= len(taken) < turn
