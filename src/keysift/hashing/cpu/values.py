@@ -66,10 +66,10 @@ def _add(a: int, b: int, rule: int) -> Any:
 
 
 @jit.helper
-def _add_row(to: int, source: int, width: int, size: int, rule: int) -> None:
-    """With constants for `size` and `rule`, the loop is vectorized."""
+def _add_float32_row(to: int, source: int, width: int) -> None:
+    """The most common sum has a loop of its own, which is vectorized."""
     for k in range(width):
-        write(to, k, size, _narrow(_add(read(to, k, size), read(source, k, size), rule), rule))
+        write(to, k, 4, _narrow(_add(read(to, k, 4), read(source, k, 4), ADD_FLOAT32), ADD_FLOAT32))
 
 
 @jit.helper
@@ -147,7 +147,7 @@ def fold(
                 if _keep(table, where, values, i, rule, order) and len(won):
                     _crown(table, where, i, won)
             elif rule == ADD_FLOAT32 and dense:
-                _add_row(to, values.data + 4 * i * width, width, 4, ADD_FLOAT32)
+                _add_float32_row(to, values.data + 4 * i * width, width)
             elif len(sums.cells):
                 _add_widely(table, cell, values, i, rule, sums)
             else:
