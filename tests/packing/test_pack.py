@@ -39,6 +39,16 @@ def test_words_are_the_leaves_bytes(backend, seed):
         backend.assert_same(leaf, canonical(source))
 
 
+@pytest.mark.parametrize(("entries", "widths"), [(9000, (1, 1, 1)), (3, (7, 9001, 5000)), (1, (3, 40_000, 1))])
+def test_elements_that_cross_the_ends_of_tiles(backend, rng, entries, widths):
+    dtypes = np.uint8, np.float64, np.float16
+    leaves = [random_values(rng, (entries, width), dtype) for width, dtype in zip(widths, dtypes, strict=True)]
+    words = ks.pack([backend.array(leaf) for leaf in leaves])
+    backend.assert_same(words, expected_words(*leaves))
+    for leaf, source in zip(ks.unpack(words, [leaf[0] for leaf in leaves]), leaves, strict=True):
+        backend.assert_same(leaf, canonical(source))
+
+
 class Point(NamedTuple):
     y: Any
     x: Any

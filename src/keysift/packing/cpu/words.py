@@ -13,7 +13,7 @@ from keysift.cpu import jit, pool
 from keysift.cpu.memory import read, write
 from keysift.cpu.order import canonical_bits
 from keysift.packing.ops import Leaves
-from keysift.packing.tuning import CPU_GRAIN, TILE_BYTES
+from keysift.packing.tuning import CPU_GRAIN, CPU_TILE_BYTES
 
 Array = Any
 
@@ -47,7 +47,7 @@ def _move_leaves(part: int, parts: int, words: int, entries: int, step: int, lea
 
     A leaf has an address, a width, an element's size, and the bits of its infinity: 1 for bools, 0 to copy as it is.
     """
-    tile, end, used = max(1, TILE_BYTES // step), entries * (part + 1) // parts, 0
+    tile, end, used = max(1, CPU_TILE_BYTES // step), entries * (part + 1) // parts, 0
     for leaf in range(len(leaves)):
         used += leaves[leaf, 1] * leaves[leaf, 2]
     padded = packing and used < step

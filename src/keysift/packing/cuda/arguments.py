@@ -11,10 +11,10 @@ from keysift.cuda.plan import Pointer
 @struct
 class Leaf(NamedTuple):
     array: Annotated[Pointer, "u8*"] = None
-    """The padding is a leaf without an array."""
     elements: int = 0
     """An entry has this many."""
-    element_bytes: int = 0
+    element_shift: int = 0
+    """An element has two to this power of bytes."""
     offset: int = 0
     infinity: Annotated[int, "u64"] = 0
     """These are the bits of `+inf`, or 0 if the dtype has none."""
@@ -23,10 +23,12 @@ class Leaf(NamedTuple):
 
 @struct
 class PackArguments(NamedTuple):
-    words: Annotated[Pointer, "u8*"]
-    entries: int
+    words: Annotated[Pointer, "u32*"]
+    size: int
     entry_bytes: int
     tile: int
-    """A block takes this many entries."""
+    """A block takes this many words."""
+    keeps_words: int
+    """Unless this is zero, the words already hold leaves."""
     leaf_count: int
     leaves: Annotated[tuple[Leaf, ...], "Leaf[LEAVES_PER_LAUNCH]"]
