@@ -62,14 +62,13 @@ __device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& 
       Unit held[IN_FLIGHT];
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        const u32 unit = min(first + i * THREADS, length - 1);  // Reading the last one again is cheaper than a branch.
+        // The last unit is copied again and again. With a branch, the compiler would put each load next to its store.
+        const u32 unit = min(first + i * THREADS, length - 1);
         const int entry = first_entry + __umulhi(2 * (lead + unit), reciprocal), source = sources[entry];
         held[i] = __ldg((source < tile.all.b_begin ? a : b) + ((source - entry) * units + unit));
       }
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (i * THREADS < length - first) (target + first)[i * THREADS] = held[i];
-      }
+      for (int i = 0; i < IN_FLIGHT; ++i) target[u32(min(first + i * THREADS, length - 1))] = held[i];
     }
   }
 }
