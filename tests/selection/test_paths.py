@@ -198,9 +198,9 @@ def test_kernels_compile(offline_gpu):
     index, scores = dtypes.INT64, Spec((10**6,), dtypes.FLOAT32)
     for shape, k in ((10, 100), 4), ((10, 30_000), 500), ((1, 30_000), 40_000):
         Plan(offline_gpu, DENSE_TOPK, Options(k, True, index), Spec(shape, dtypes.BFLOAT16), None)
-    for k, weights in (4, None), (100, None), (4, scores):
+    for rows, k, weights in (9, 4, None), (9, 100, None), (9, 4, scores), (999, 4, scores):
         options = SampleOptions(k, bool(weights), index)
-        Plan(offline_gpu, ROW_SAMPLE, options, Spec((9,), index), None, weights, None, None)
+        Plan(offline_gpu, ROW_SAMPLE, options, Spec((rows,), index), None, weights, None, None)
     Plan(offline_gpu, GROUP_TOPK, Options(10**4, True, index, 200), Spec(scores.shape, index), scores, None)
     Plan(offline_gpu, DENSE_TOPK, Options(4, True, index), Spec((10**5, 64), dtypes.BFLOAT16), None)
     offline_gpu.assert_compiled_all("selection")

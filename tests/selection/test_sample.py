@@ -102,6 +102,15 @@ def test_weighted_bits(backend, rng, on_cpu, few, k, replace):
     np.testing.assert_array_equal(drawn, on_cpu(again))
 
 
+@pytest.mark.parametrize(("lengths", "k"), [([70_001], 3000), ([3, 0, 90_000, 9000, 2], 15)])
+def test_long_rows_drawn_in_parts(backend, rng, on_cpu, lengths, k):
+    row_ptr = oracle.row_ptr_of(np.array(lengths))
+    weights = rng.exponential(size=row_ptr[-1]).astype(np.float32)
+    weights[:3] = weights[30_000:65_000] = 0
+    drawn, again = check_draws(backend, row_ptr, k, weights, True, seed=6)
+    np.testing.assert_array_equal(drawn, on_cpu(again))
+
+
 @both_ways
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_weight_gives_the_same_bits(backend, rng, on_cpu, dtype, replace):

@@ -21,6 +21,7 @@ MAX_CHUNK_SHIFT: Final = 10
 CHUNKED_SCORES_PER_WINNER: Final = 16  # From this ratio on, chunk maxima rule out at least half of a row.
 WARP_UNCHUNKED_ROW: Final = 256  # A warp selects from a row of up to this length without chunk maxima.
 PIECE: Final = 4096  # Longer rows are read in pieces of this length, a warp to each.
+BLOCK_UNCHUNKED_ROW = 2 * PIECE  # For a few rows of up to this length, the pieces are not worth their launch.
 PIECE_CHUNKS: Final = PIECE >> MIN_CHUNK_SHIFT
 PIECE_BEST_CHUNKS: Final = PIECE // CHUNKED_SCORES_PER_WINNER * 5 // 4
 WARP_CHUNKS: Final = PIECE_CHUNKS + 4  # The extra room serves rows that are not aligned.
@@ -79,6 +80,8 @@ FLOYD_REGISTER_K = 64  # A thread makes at most this many uniform draws in regis
 CDF_THREADS: Final = 256
 CDF_CHUNKS: Final = 8  # A thread sums at most this many chunks of weights.
 CDF_WARP_ROW: Final = 2048
+CDF_PART = 16384  # Rows that are longer on average are split into parts of at most about this length.
+CDF_BLOCKS_PER_MULTIPROCESSOR = 4
 
 FEW_TASKS, FEW_EDGES, FEW_EDGES_PER_ROW = 32768, 65536, 512  # Up to here, balancing the work is not worth its launches.
 ROW_SEARCHES: Final = 4  # Each thread of `find_rows` runs this many binary searches at once.

@@ -13,7 +13,19 @@ template <class Word> __device__ __forceinline__ void put_in_order(Word& a, Word
   a = least;
 }
 
-template <int RUN = 1, int APART = 1, class Word, int N> __device__ __forceinline__ void network_sort(Word (&words)[N]) {
+#ifdef __CUDA_ARCH__
+__constant__ u32 PLUS_ONE = 1, MINUS_ONE = -1;  // The host could change these, so the compiler must multiply by them.
+
+// A network keeps the pipeline for comparisons full, so the greater word comes from the idle one for multiply-adds.
+__device__ __forceinline__ void put_in_order(u32& a, u32& b) {
+  const u32 least = min(a, b);
+  b = least * MINUS_ONE + (a * PLUS_ONE + b);
+  a = least;
+}
+#endif
+
+template <int RUN = 1, int APART = 1, class Word, int N>
+__device__ __forceinline__ void network_sort(Word (&words)[N]) {
   if constexpr (RUN < N) {
 #pragma unroll
     for (int i = APART % RUN; i + APART < N; ++i) {

@@ -1,4 +1,4 @@
-"""`segment_sample` on the CPU, with the same bits as `cuda/sample.cuh`, which describes the methods."""
+"""`segment_sample` on the CPU, with the same bits as `cuda/floyd.cuh` and `cuda/cdf.cuh`, which describe it."""
 
 from __future__ import annotations
 

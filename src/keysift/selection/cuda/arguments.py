@@ -153,6 +153,17 @@ class FloydArguments(NamedTuple):
 
 
 @struct
+class PartsArguments(NamedTuple):
+    """Each row has so many `parts`, and each part has a maximum, a total and the sums of its chunks."""
+
+    job: Job
+    parts: int
+    maxima: Annotated[Pointer, "f64*"]
+    totals: Annotated[Pointer, "u64*"]
+    sums: Annotated[Pointer, "u64*"]
+
+
+@struct
 class FindRowsArguments(NamedTuple):
     sorted_ids: Annotated[Pointer, "const Position*"]
     row_ptr: Annotated[Pointer, "Position*"]

@@ -38,7 +38,9 @@ __device__ __forceinline__ ThreadTopK<KeyOf<V>, K> thread_topk(const Row<V>& row
     for (int i = 0; i < BATCH; ++i) best.insert(row.key(batch[i], start + done + STRIDE * i), done + STRIDE * i, K);
   }
 #pragma unroll
-  for (int j = 0; j < K; ++j) best.positions[j] = start + (row.is_weightless(best.keys[j]) ? LONGEST : best.positions[j]);
+  for (int j = 0; j < K; ++j) {
+    best.positions[j] = start + (row.is_weightless(best.keys[j]) ? LONGEST : best.positions[j]);
+  }
   return best;
 }
 

@@ -46,7 +46,9 @@ template <class V> struct RunReader {
         if (first + i * VECTOR < end) vectors[i] = __ldg(source + i);
       }
 #pragma unroll
-      for (u32 i = 0; i < NETWORK_ITEMS; ++i) keys[i] = bit_cast<Pack<Score, VECTOR>>(vectors[i / VECTOR]).at[i % VECTOR];
+      for (u32 i = 0; i < NETWORK_ITEMS; ++i) {
+        keys[i] = bit_cast<Pack<Score, VECTOR>>(vectors[i / VECTOR]).at[i % VECTOR];
+      }
     } else {
 #pragma unroll
       for (u32 i = 0; i < NETWORK_ITEMS; ++i) keys[i] = existing >> i & 1 ? row.score(first + i - lead) : 0;
@@ -141,7 +143,8 @@ __device__ __forceinline__ void write_lists(const Row<V>& row, u32 lanes, const 
 }
 
 // Each `lanes` adjacent lanes have the same row, whose k and width are at most K. The whole warp calls.
-template <int K, class V> __device__ __forceinline__ void select_by_network(Row<V> row, u32 lanes, NetworkSpace& space) {
+template <int K, class V>
+__device__ __forceinline__ void select_by_network(Row<V> row, u32 lanes, NetworkSpace& space) {
   constexpr int ITEMS = K < NETWORK_ITEMS ? K : NETWORK_ITEMS, LIST_LANES = K / ITEMS;
   constexpr bool PACKED = sizeof(typename V::Score) <= 2 && !V::DRAWN;
   if (row.k == 0) row.length = 0;
@@ -155,7 +158,9 @@ template <int K, class V> __device__ __forceinline__ void select_by_network(Row<
     u32 words[NETWORK_ITEMS];
     const u32 existing = reader.read(first, words);
 #pragma unroll
-    for (u32 i = 0; i < NETWORK_ITEMS && PACKED; ++i) words[i] = (words[i] << POSITION_BITS) + (first - reader.lead + i);
+    for (u32 i = 0; i < NETWORK_ITEMS && PACKED; ++i) {
+      words[i] = (words[i] << POSITION_BITS) + (first - reader.lead + i);
+    }
     if (__any_sync(ALL_LANES, existing != 0xffff)) {
 #pragma unroll
       for (u32 i = 0; i < NETWORK_ITEMS; ++i) words[i] = existing >> i & 1 ? words[i] : ~0u;

@@ -1,4 +1,4 @@
-"""Plans `segment_sample` on a GPU. `sample.cuh` describes the kernels."""
+"""Plans `segment_sample` on a GPU. `floyd.cuh` and `cdf.cuh` describe the kernels."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from keysift.cuda.gpu import Kernel
 from keysift.cuda.plan import DeviceArray, Plan, Scalar
 from keysift.cuda.sort import SortColumns, plan_sort
 from keysift.selection import tuning
-from keysift.selection.cuda.arguments import FloydArguments, Job, Randomness, RowWord, numbers
+from keysift.selection.cuda.arguments import FloydArguments, Job, PartsArguments, Randomness, RowWord, numbers
 from keysift.selection.cuda.problem import THREADS, Rows
 from keysift.selection.cuda.topk import Planner
 from keysift.selection.ops import Options, SampleOptions, last_position
@@ -36,12 +36,10 @@ def plan_sample(
     variant = f"Variant<{weights.dtype.cuda if weights else 'f32'}, u64, {out.dtype.cuda}, true, RAGGED, false, DRAW>"
 
     def load(name: str, *parameters: object) -> Kernel:
-        return plan.gpu.load("selection/cuda/sample.cuh", f"{name}<{', '.join(map(str, (variant, *parameters)))}>")[0]
+        return plan.gpu.load("selection/cuda/floyd.cuh", f"{name}<{', '.join(map(str, (variant, *parameters)))}>")[0]
 
     if weights:
-        blocks = ceil_div(32 * tasks, tuning.CDF_THREADS)
-        shares = min(ceil_div(k, tuning.CDF_THREADS), ceil_div(4 * plan.gpu.multiprocessors, blocks))
-        plan.launch(load("weighted_rows"), job, (blocks, shares), tuning.CDF_THREADS)
+        _plan_cdf(plan, job, variant)
     elif k <= tuning.FLOYD_REGISTER_K:
         plan.launch(load("uniform_rows", k, replace), job, ceil_div(tasks, tuning.FLOYD_THREADS), tuning.FLOYD_THREADS)
     elif options.replace:
@@ -56,3 +54,26 @@ def plan_sample(
         plan.launch(load("mark_repeats"), call, blocks, THREADS)
         plan.launch(load("resolve_steps"), call, blocks, THREADS)
         plan_sort(plan, results, results, rows=tasks, length=k, key_bytes=size, payload_bytes=0)  # -1 sorts last.
+
+
+def _plan_cdf(plan: Plan, job: Job, variant: str) -> None:
+    path, threads, chunks = "selection/cuda/cdf.cuh", tuning.CDF_THREADS, tuning.CDF_THREADS * tuning.CDF_CHUNKS
+    filling, mean = (
+        tuning.CDF_BLOCKS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors,
+        job.edges // max(1, job.stored_rows),
+    )
+
+    def drawing(blocks: int) -> tuple[int, int]:
+        return blocks, min(ceil_div(job.k, threads), ceil_div(filling, blocks))
+
+    if mean < tuning.CDF_PART:
+        (kernel,) = plan.gpu.load(path, f"weighted_rows<{variant}>")
+        return plan.launch(kernel, job, drawing(ceil_div(32 * job.tasks, threads)), threads)
+    parts = min(max(mean // tuning.CDF_PART, min(mean // chunks, filling // job.tasks)), chunks - 1)
+    blocks = job.tasks * parts
+    call = PartsArguments(job, parts, *(plan.scratch(8 * blocks * words) for words in (1, 1, chunks)))
+    names = (f"{name}<{variant}>" for name in ("weigh_parts", "sum_parts", "draw_from_parts"))
+    weigh, add, draw = plan.gpu.load(path, *names)
+    plan.launch(weigh, call, blocks, threads)
+    plan.launch(add, call, blocks, threads, pdl=True)
+    return plan.launch(draw, call, drawing(job.tasks), threads, pdl=True)

@@ -121,7 +121,7 @@ class Planner(Problem):
             if job.rows.address:
                 chunked = min(chunked, max(self.workload, tuning.CHUNKED_SCORES_OF_WANTED_ROWS))
             listed, pieces = job.tasks, 2 * (ceil_div(chunked, PIECE) + job.heads) if job.edges > PIECE else 0
-        elif chunks and self.longest > PIECE:
+        elif chunks and self.longest > (PIECE if job.tasks > self.multiprocessors else tuning.BLOCK_UNCHUNKED_ROW):
             row_pieces = ceil_div(self.longest + arguments.OCTET - 1, PIECE)
             pieces = row_pieces * job.tasks
         counters = plan.scratch(arguments.COUNTER_BYTES)
