@@ -53,7 +53,7 @@ def test_without_a_distribution_the_text_is_that_of_plain_decoding(backend, on_c
 
 
 @pytest.mark.parametrize("kind", ["probs", "logits"])
-@pytest.mark.parametrize(("count", "vocab"), [(12, 2001), (2, 40_001), (80, 30)])
+@pytest.mark.parametrize(("count", "vocab"), [(12, 2001), (2, 40_001), (100, 30), (100, 3), (100, 990)])
 def test_the_gpu_verifies_as_the_cpu_does(gpu_backend, on_cpu, rng, kind, count, vocab):
     logits, filters, edits = requests(rng, min(count, 12) if gpu_backend.emulated else count, 2, vocab)
     with np.errstate(all="ignore"):

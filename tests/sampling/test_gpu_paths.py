@@ -30,6 +30,18 @@ def test_short_rows_give_the_bits_of_the_cpu(gpu_backend, on_cpu, rng, monkeypat
             assert_all_same(gpu_backend, *((actual, expected) if logits else ([actual], [expected])))
 
 
+@pytest.mark.parametrize(("count", "vocab", "dtype"), [(70, 8193, np.float32), (12, 40_001, bfloat16)])
+def test_rows_that_are_only_divided(gpu_backend, on_cpu, rng, count, vocab, dtype):
+    rows, filters = varied_batch(rng, count, vocab, True, dtype)
+    temperature = filters["temperature"]
+    rows[0], rows[1], rows[2:4, [5000, -1]], rows[4, ::7], rows[5] = np.nan, -np.inf, np.inf, np.nan, 3
+    temperature[:6] = 0, 0, 0, 0.5, 0.5, 0
+    gpu_backend.assert_same(
+        ks.filter_logits(gpu_backend.array(rows), temperature=gpu_backend.array(temperature)),
+        on_cpu(ks.filter_logits, rows, temperature=temperature),
+    )
+
+
 @pytest.mark.parametrize("has_top_p", [False, True])
 @pytest.mark.parametrize(
     ("vocab", "dtype", "cluster"),
@@ -39,6 +51,7 @@ def test_short_rows_give_the_bits_of_the_cpu(gpu_backend, on_cpu, rng, monkeypat
         (20_002, bfloat16, 2),
         (33_003, np.float32, 4),
         (300_001, np.float32, 8),
+        (70_001, np.float32, 16),
     ],
 )
 def test_estimated_masses_give_the_tokens_of_exact_ones(
@@ -51,7 +64,7 @@ def test_estimated_masses_give_the_tokens_of_exact_ones(
     rows[0::8] = np.where(rng.random(vocab) < 1 / vocab, 1, rng.random(vocab) / 2**25)
     rows[0::8, -1] = 1
     rows[1::16], rows[9::16] = 3e38 * rng.random(vocab), 1e-42 * rng.normal(size=vocab)
-    rows[2] = -1
+    rows[2], rows[4], rows[6] = -1, 0.25, np.where(np.arange(vocab) % 4001 < 7, 0.5, 1e-7)
     given = {"seed": 1} | ({"top_p": np.where(np.arange(count) == 3, 0, filters["top_p"])} if has_top_p else {})
     rows = rows.astype(dtype)
     gpu_backend.assert_same(

@@ -21,7 +21,7 @@ from keysift.sampling.options import (
 )
 
 
-def test_kernels_compile_and_need_no_workspace(offline_gpu):
+def test_kernels_compile_and_draws_need_no_workspace(offline_gpu):
     for options, dtype, vocab in [
         (Options("probs", TOKENS, INT64, filters=ONLY_TOP_P), FLOAT32, 128_256),
         (Options("probs", FILTER, INT64), FLOAT16, 128_256),
@@ -29,18 +29,23 @@ def test_kernels_compile_and_need_no_workspace(offline_gpu):
         (Options("logits", FILTERED_LOGPROBS, INT64, filters=NO_FILTER), FLOAT32, 4),
     ]:
         assert Plan(offline_gpu, SAMPLE, options, Spec((4, vocab), dtype), *[None] * 6).workspace == 0
-    offline_gpu.assert_compiled_all("sampling", ("sample_short_rows", "score_rows", "judge_drafts", "follow_chains"))
+    unfiltered = Options("logits", FILTER, INT64, filters=NO_FILTER)
+    assert Plan(offline_gpu, SAMPLE, unfiltered, Spec((4, 2**23), FLOAT32), *[None] * 6).workspace <= 4 * 2048
+    of_stage = "score_rows", "score_short_rows", "judge_drafts", "judge_short_drafts", "follow_chains"
+    offline_gpu.assert_compiled_all("sampling", ("sample_short_rows", *of_stage))
 
 
 def test_the_stage_compiles_and_its_workspace_follows_the_rows(offline_gpu):
-    shapes = {"allowed": (2,), "bias_ids": (4, 9), "counts": (4, 500), "prompt": (4, 16), "drafts": (4, 2)}
-    edits = {name: Spec(shape, INT32) for name, shape in shapes.items()} | {"bias_values": Spec((4, 9), FLOAT32)}
-    verify = Inputs(Spec((4, 3, 500), BFLOAT16), draft_values=Spec((4, 2, 500), FLOAT32), **edits)
-    options = Options("logits", TOKENS, INT64, filters=NO_FILTER)
-    assert Plan(offline_gpu, STAGE, options, *verify).workspace <= 512
-    scored = options._replace(job=RAW_LOGPROBS, top_count=5)
-    assert Plan(offline_gpu, STAGE, scored, *Inputs(Spec((4, 500), BFLOAT16))).workspace <= 512
-    offline_gpu.assert_compiled_all("sampling", ("sample_rows", "sample_by_estimates", "sample_tiny_rows"))
+    for n in 4, 1000:
+        shapes = {"allowed": (2,), "bias_ids": (n, 9), "counts": (n, 500), "prompt": (n, 16), "drafts": (n, 2)}
+        edits = {name: Spec(shape, INT32) for name, shape in shapes.items()} | {"bias_values": Spec((n, 9), FLOAT32)}
+        verify = Inputs(Spec((n, 3, 500), BFLOAT16), draft_values=Spec((n, 2, 500), FLOAT32), **edits)
+        options = Options("logits", TOKENS, INT64, filters=NO_FILTER)
+        assert Plan(offline_gpu, STAGE, options, *verify).workspace <= 128 * n
+        scored = options._replace(job=RAW_LOGPROBS, top_count=5)
+        assert Plan(offline_gpu, STAGE, scored, *Inputs(Spec((n, 500), BFLOAT16))).workspace <= 128 * n
+    plain = "sample_rows", "sample_by_estimates", "sample_tiny_rows", "divide_tiles"
+    offline_gpu.assert_compiled_all("sampling", plain)
 
 
 def test_philox_gives_the_published_answers():

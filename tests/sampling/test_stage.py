@@ -30,6 +30,8 @@ def assert_all_same(backend, results, expected):
         (4, 50_257, bfloat16, np.int32, 600, packed),
         (20, 2048, np.float32, np.uint8, 300, dict),
         (300, 37, bfloat16, np.int32, 5, packed),
+        (300, 3, np.float32, np.int32, 74, packed),
+        (300, 875, bfloat16, np.int32, 85, packed),
     ],
 )
 def test_an_edited_call_is_the_plain_call_on_edited_rows(
@@ -63,7 +65,8 @@ def expected_scores(x, tokens, count):
 
 @pytest.mark.parametrize("kind", ["raw", "filtered"])
 @pytest.mark.parametrize(
-    ("count", "vocab", "top"), [(20, 3001, 20), (10, 3001, 1024), (10, 3001, 0), (3, 40_000, 5), (300, 9, 12)]
+    ("count", "vocab", "top"),
+    [(20, 3001, 20), (10, 3001, 1024), (10, 3001, 0), (3, 40_000, 5), (300, 9, 12), (300, 279, 0), (300, 990, 32)],
 )
 def test_top_logprobs(backend, on_cpu, rng, kind, count, vocab, top):
     count = min(count, 20) if backend.emulated else count

@@ -12,13 +12,21 @@ ATTEMPTS_PER_POOL: Final = 4
 
 THREADS: Final = 512
 BLOCKS_PER_MULTIPROCESSOR: Final = 2
-MAX_CLUSTER: Final = 8
+MAX_CLUSTER: Final = 16
+LARGEST_CLUSTER_VECTORS = 1 << 17
+"""The largest cluster is slow to start, and pays only for a row of so many vectors."""
+FILTER_WORK = 4
+"""To write a filtered row counts as reading so many times as much."""
+UNEVEN_ROWS_PER_MULTIPROCESSOR = 3
+"""Up to so many rows whose times differ get two blocks each, so that the slowest do not finish alone."""
 CHUNKS_PER_BATCH: Final = 8
 """A thread loads from so many chunks at once, and packs their maxima into 16 bytes of shared memory."""
 MAX_BATCHES: Final = 8
 MAX_CANDIDATES: Final = 3 * MAX_SORTED_K
 MAX_ENUMERATED: Final = 160
 """More candidates than this are sorted in buckets."""
+MAX_SURPLUS: Final = 128
+"""A search for top-k stops as soon as it keeps at most so many other tokens, which the sort then drops."""
 LIKELY_TAIL_TOKENS: Final = 8192
 """The search for top-p's threshold first supposes that it is as heavy as if so few tokens shared the dropped mass."""
 
@@ -39,8 +47,9 @@ MAX_SHORT_VOCAB = 8192
 MAX_FILTERED_SHORT_VOCAB = 992
 """This limit applies to filtered rows, and only if there are more than a few."""
 FEW_ROWS_PER_MULTIPROCESSOR = 2
-MAX_SHORT_BIAS_PAIRS = 8192
-"""A short row compares each token with every bias, at most so many times in all."""
+MAX_SHORT_BIASES = 1024
+MAX_SHORT_TOP_COUNT = 32
+"""A short row is read once for each of its top logprobs."""
 SHORT_THREADS: Final = 128
 """Rows that need at most a warp each share a block of so many threads."""
 MAX_SHORT_THREADS: Final = 512
@@ -51,6 +60,11 @@ FILTERED_SHORT_ITEMS = 31
 MIN_SHORT_ITEMS = 5
 SHORT_THREADS_PER_MULTIPROCESSOR = 1024
 """Until the GPU has so many threads, rows are spread over more of them, down to `MIN_SHORT_ITEMS` for each."""
+
+TILE_THREADS: Final = 256
+TILE_LOADS: Final = 8
+TILES_PER_MULTIPROCESSOR = 16
+"""Rows that are only divided by the temperature are split until there are so many tiles."""
 
 CPU_GRAIN = 200_000
 """So many tokens are worth a thread."""

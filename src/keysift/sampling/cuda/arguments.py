@@ -82,6 +82,8 @@ class SampleArguments(NamedTuple):
     is_per_row: Annotated[int, "u64"]
     period: int
     """A request's stream of random numbers is its number modulo this, or that number itself if this is 0."""
+    reciprocal: Annotated[int, "u64"]
+    """This is 2^64 - 1 divided by the period."""
     rows: int
     vocab: int
     token_bytes: int
@@ -100,6 +102,14 @@ class ScoreArguments(NamedTuple):
     top_logprobs: Annotated[Pointer, "f32*"]
     top_count: int
     is_filtered: int
+
+
+@struct
+class TileArguments(NamedTuple):
+    sample: SampleArguments
+    tiles: int
+    bests: Annotated[Pointer, "u64*"]
+    """Each of a row's `tiles` leaves the sort key of its best token here."""
 
 
 @struct

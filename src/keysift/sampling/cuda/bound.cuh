@@ -41,12 +41,12 @@ __device__ __forceinline__ Bounds find_bounds(
     least = radix_select_bound(wanted, groups, key, 4 - Row::ZERO_BITS / 8, scratch.radix);
   }
   const u64* words = cluster.all_gather(u64(warp_reduce(most, Max())) << 32 | warp_reduce(least, Min()));
-  static_assert(WARPS % 4 == 0 && MAX_CLUSTER * WARPS <= 4 * WARP, "each lane reads four words");
-  auto four = reinterpret_cast<const Pack<u64, 4>*>(words)[lane_index() & (cluster.warps() / 4 - 1)];
+  static_assert(WARPS % 4 == 0, "a lane reads four words at a time");
+#pragma unroll 1
+  for (int at = lane_index(); at < cluster.warps() / 4; at += WARP) {
+    auto four = reinterpret_cast<const Pack<u64, 4>*>(words)[at];
 #pragma unroll
-  for (u64 word : four.at) {
-    most = max(most, u32(word >> 32));
-    least = min(least, u32(word));
+    for (u64 word : four.at) most = max(most, u32(word >> 32)), least = min(least, u32(word));
   }
   return {number_of(warp_reduce(most, Max())), u64(warp_reduce(least, Min())) << INDEX_BITS};
 }

@@ -2,6 +2,7 @@
 // distribution that it came from. cpu/drafts.py is its twin.
 #pragma once
 #include "sampling/cuda/rejection.cuh"
+#include "sampling/cuda/short_tokens.cuh"
 #include "sampling/cuda/top_k.cuh"
 
 namespace ks::sampling {
@@ -18,6 +19,20 @@ template <class Scale> struct Distribution {
     return prefix.holds(x, at) ? scale.share(finite(x)) * factor : 0.0f;
   }
 };
+
+// Accepts a draft, whose logit is `x` and whose value for the drafter is `y`, with the probability p / q. A token that
+// is too light for the plain draw has a probability of 0 here too.
+template <class DraftScale>
+__device__ __forceinline__ bool accepts(
+    const Distribution<LogitScale>& p, const Distribution<DraftScale>& q, f32 x, f32 y, int draft, u64 noise) {
+  f32 of_target = x == x && weight_of(p.scale, x) ? p(x, draft) : 0.0f;
+  return f64(noise >> 11) * 0x1p-53 * f64(q(y, draft)) < f64(of_target);
+}
+
+// Returns the draft that a position judges, which is no token if there is none.
+__device__ __forceinline__ u64 draft_at(const StageArguments& stage, const Request& request) {
+  return request.exists && request.has_next ? stage.drafts.integer(request.number, request.position) : -1;
+}
 
 // A row of max(p - q, 0), for the target's distribution p and the drafter's q.
 template <class Target, class Q, class DraftScale> struct ResidualRow : Target {
@@ -65,8 +80,8 @@ judge_drafts(const __grid_constant__ SampleArguments call) {
   Request request(number);
   request.locate(call);
   cluster.wait_until_ready();
-  i64 draft = request.exists && request.has_next ? stage.drafts.integer(request.number, request.position) : -1;
-  if (u64(draft) >= call.vocab) return pdl_wait();
+  u64 draft = draft_at(stage, request);
+  if (draft >= call.vocab) return pdl_wait();
   ParameterReader reader(call, request, threadIdx.x);
   reader.load();
   if constexpr (Stage::EDITS) shared.edits<Stage>().fill(call, request, reader, shared.parameters);
@@ -89,9 +104,7 @@ judge_drafts(const __grid_constant__ SampleArguments call) {
   if (!outcome.kept.mass) return;
   ResidualRow<decltype(target), Q, DraftScale> residual = {
       target, {LogitScale(outcome.top, outcome.temperature), outcome.kept}, {draft_scale, of_drafter}, drafted.tokens};
-  // A token that is too light for the plain draw has a probability of 0 here too.
-  f32 p = x == x && weight_of(residual.p.scale, x) ? residual.p(x, int(draft)) : 0.0f;
-  bool is_accepted = f64(noise >> 11) * 0x1p-53 * f64(residual.q(y, int(draft))) < f64(p);
+  bool is_accepted = accepts(residual.p, residual.q, x, y, int(draft), noise);
   ProbabilityScale unscaled(0.5f, 1.0f);
 #pragma unroll 1
   for (; !is_accepted; residual.q.factor = 0.0f) {  // If nothing is left of p, the second turn draws from p itself.
@@ -102,6 +115,46 @@ judge_drafts(const __grid_constant__ SampleArguments call) {
     break;
   }
   if (cluster.block_rank == 0 && threadIdx.x == 0) outcome.token = int(draft), outcome.replaces_draft = !is_accepted;
+}
+
+// Does the same for short rows. The residual takes the place of the drafter's row.
+template <class T, class Stage, class Q, class DraftScale>
+__global__ void __launch_bounds__(MAX_SHORT_THREADS) judge_short_drafts(const __grid_constant__ SampleArguments call) {
+  const ShortTokens target(call), drafted(call, 1);
+  const i64 number = target.number;
+  if (number >= call.rows) return;
+  pdl_wait();
+  Request request(number);
+  request.locate(call);
+  u64 draft = draft_at(call.stage, request), parameters[PARAMETERS] = {};
+  Outcome& outcome = call.stage.outcomes[number];
+  if (draft >= call.vocab || !outcome.kept.mass) return;
+  read_parameters<1 << SEED | 1 << OFFSET | 1 << TEMPERATURE>(call, request, parameters);
+  if (float_parameter(parameters, TEMPERATURE) <= 0.0f) return;
+
+  DraftScale draft_scale(drafted.load(call.stage.draft_values.row<Q>(number - request.number)), 1.0f);
+  Kept of_drafter = {draft_scale.all(), 0};
+  if (draft_scale.top >= DraftScale::LOWEST) of_drafter.mass = drafted.row(draft_scale).pool(draft_scale.all()).total;
+  target.load<T, Stage>(call, request);
+  Distribution<LogitScale> p(LogitScale(outcome.top, outcome.temperature), outcome.kept);
+  Distribution<DraftScale> q(draft_scale, of_drafter);
+  u64 noise = random_word(call, request, parameters, ACCEPTANCE_ATTEMPT);
+  bool is_accepted = accepts(p, q, target.at[draft], drafted.at[draft], int(draft), noise);
+  ShortRow<ProbabilityScale> residual = drafted.row(ProbabilityScale(0.5f, 1.0f));
+  target.lanes.sync();
+#pragma unroll 1
+  for (; !is_accepted; q.factor = 0.0f) {
+#pragma unroll 1
+    for (int at = target.first; at < target.first + target.count; ++at) {
+      drafted.at[at] = fmaxf(p(target.at[at], at) - q(drafted.at[at], at), 0.0f);
+    }
+    auto pool = residual.pool(residual.scale.all());
+    if (!pool.total) continue;
+    noise = random_word(call, request, parameters, ACCEPTANCE_ATTEMPT + 1);
+    draft = index_of(target.lanes.reduce(residual.token_at(pool, __umul64hi(noise, pool.total)), Max()));
+    break;
+  }
+  if (target.lanes.rank == 0) outcome.token = int(draft), outcome.replaces_draft = !is_accepted;
 }
 
 }  // namespace ks::sampling

@@ -36,6 +36,8 @@ enum class Verdict { ACCEPTED, REJECTED, UNSURE };
 // The cluster's warps take a stretch each in every turn. All threads make every call.
 template <class T> struct EstimatedRow {
   static constexpr int LOADS = Row<T>::LOADS;
+  static constexpr int ROUNDING_BITS = 19;  // A float sum of a batch is right to this many bits.
+  static_assert(LOADS + Row<T>::WIDTH < 1 << (24 - ROUNDING_BITS));
 
   Cluster& cluster;
   EstimateStorage& shared;
@@ -80,25 +82,41 @@ template <class T> struct EstimatedRow {
   }
 
   // Accepts a token if the better ones weigh less than `needed`, which may be wrong by `error`. It stops at the first
-  // turn after which the rest of the row, of all the estimated mass `total`, cannot change the verdict.
+  // turn after which the rest of the row, of all the estimated mass `total`, cannot change the verdict. Unless the
+  // error is zero, it adds floats, and compares all tokens of a vector with one value.
   __device__ __forceinline__ Verdict judge(
       SortKey token, const ProbabilityScale& scale, u64 total, u64 needed, u64 error) {
-    Prefix prefix(token + 1);
-    u64 better = 0;
+    const Prefix prefix(token), better_ones(token + 1);
+    if (error) error = 2 * error + (total >> ROUNDING_BITS);
+    u64 better = 0, own = error ? tie_before(prefix, scale) : 0;
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      u64 own = 0, seen = 0;
+    for (int turn = 0; turn < turns; ++turn, own = 0) {
+      u64 seen = 0;
       bool has_better = shared.maxima[turn][threadIdx.x] >= prefix.value;
       if (__any_sync(ALL_LANES, has_better)) {
         visit(turn, has_better, [&](const auto& batch) {
-          WeightSum sum;
+          if (error) {
+            f32 sum = 0.0f;
 #pragma unroll
-          for (const auto& tokens : batch) {
-            int index = tokens.first;
+            for (const auto& tokens : batch) {
+              auto values = tokens.values();
+              f32 least = tokens.first + width_of(values) <= prefix.index ? prefix.value : prefix.next_value;
+              f32 part = 0.0f;
 #pragma unroll
-            for (f32 value : tokens.values().at) sum.add(scale.share(prefix.mask(value, index++)));
+              for (f32 value : values.at) part = value >= least ? fmaf(value, scale.factor, part) : part;
+              sum += part;
+            }
+            own += u64(ceilf(sum * FULL_WEIGHT));
+          } else {
+            WeightSum sum;
+#pragma unroll
+            for (const auto& tokens : batch) {
+              int index = tokens.first;
+#pragma unroll
+              for (f32 value : tokens.values().at) sum.add(scale.share(better_ones.mask(value, index++)));
+            }
+            own += sum.total();
           }
-          own += sum.total();
         });
       }
 #pragma unroll 1
@@ -116,6 +134,13 @@ template <class T> struct EstimatedRow {
   template <class Tokens> struct Placed : Tokens {
     int first;
   };
+
+  // The first threads each weigh one of the tokens that precede the drawn one in its vector, if it has the same value.
+  __device__ __forceinline__ u64 tie_before(const Prefix& drawn, const ProbabilityScale& scale) const {
+    if (cluster.block_rank || drawn.index < row.head || drawn.index >= row.first_index(row.vectors)) return 0;
+    bool precedes = threadIdx.x < u32(drawn.index - row.head) % Row<T>::WIDTH;
+    return precedes && row.token(drawn.index - 1 - threadIdx.x) == drawn.value ? weight_of(scale, drawn.value) : 0;
+  }
 
   __device__ int stretch_in(int turn) const {
     return turn * cluster.warps() + warp_index() * cluster.size + cluster.block_rank;

@@ -9,11 +9,20 @@ namespace ks::sampling {
 template <class Row, class Scale>
 __device__ __forceinline__ void write_filtered(
     const Cluster& cluster, const Row& row, const Scale& scale, Kept kept, f32* out) {
+  constexpr int LOADS = 2 * Row::LOADS;
+  const int stride = cluster.size * THREADS;
   Prefix prefix(kept.threshold);
-#pragma unroll 4
-  for (int at = cluster.block_rank * THREADS + threadIdx.x; at < row.length; at += cluster.size * THREADS) {
-    f32 value = row.token(at);
-    out[at] = prefix.holds(value, at) ? scale.filtered(value, kept.mass) : Scale::dropped();
+#pragma unroll 1
+  for (int first = cluster.block_rank * THREADS + threadIdx.x; first < row.length; first += LOADS * stride) {
+    f32 values[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) values[i] = row.token(min(first + i * stride, row.length - 1));
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      int at = first + i * stride;
+      if (at >= row.length) continue;
+      out[at] = prefix.holds(values[i], at) ? scale.filtered(values[i], kept.mass) : Scale::dropped();
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 // launch, and ranks its row while the draw still runs: the draw lets it start only once the inputs are ready.
 #pragma once
 #include "sampling/cuda/rejection.cuh"
+#include "sampling/cuda/short_tokens.cuh"
 #include "sampling/cuda/top_k.cuh"
 
 namespace ks::sampling {
@@ -9,14 +10,18 @@ namespace ks::sampling {
 struct ScoreArguments {
   KS_FIELDS(sampling, ScoreArguments)
 
-  // Writes the top logprobs from the sorted tokens, of which the first `count` that reach the threshold have weight.
+  // Writes one of the top logprobs, or padding if the key is zero or does not reach the threshold.
+  __device__ void set_entry(i64 number, int at, SortKey key, const LogitScale& scale, Kept kept) const {
+    bool is_kept = key && key >= kept.threshold;
+    store_index(top_tokens, sample.token_bytes, number * top_count + at, is_kept ? index_of(key) : -1);
+    top_logprobs[number * top_count + at] = is_kept ? scale.log_probability(value_of(key), kept.mass) : -infinity();
+  }
+
+  // A block writes them all from `count` sorted tokens.
   __device__ void set_top(i64 number, const SortKey* sorted, int count, const LogitScale& scale, Kept kept) const {
 #pragma unroll 1
     for (int at = threadIdx.x; at < top_count; at += THREADS) {
-      SortKey key = at < count ? sorted[at] : 0;
-      bool is_kept = key && key >= kept.threshold;
-      store_index(top_tokens, sample.token_bytes, number * top_count + at, is_kept ? index_of(key) : -1);
-      top_logprobs[number * top_count + at] = is_kept ? scale.log_probability(value_of(key), kept.mass) : -infinity();
+      set_entry(number, at, at < count ? sorted[at] : 0, scale, kept);
     }
   }
 
@@ -90,6 +95,43 @@ score_rows(const __grid_constant__ ScoreArguments score) {
   if (threadIdx.x == THREADS - 1) {
     score.set_drawn(number, outcome.token < 0 ? drawn : scale.log_probability(drawn, kept.mass), rank);
   }
+}
+
+// Does the same for short rows, by selection sort.
+template <class T, class Stage>
+__global__ void __launch_bounds__(MAX_SHORT_THREADS) score_short_rows(const __grid_constant__ ScoreArguments score) {
+  const SampleArguments& call = score.sample;
+  const ShortTokens tokens(call);
+  const Lanes& lanes = tokens.lanes;
+  const i64 number = tokens.number;
+  if (number >= call.rows) return;
+  pdl_wait();
+  Request request(number);
+  request.locate(call);
+  Outcome outcome = call.stage.outcomes[number];
+  f32 top = request.exists ? tokens.load<T, Stage>(call, request) : -infinity();
+  ShortRow<LogitScale> row = tokens.row(LogitScale(top, score.is_filtered ? outcome.temperature : 1.0f));
+  const bool has_weight = top >= LogitScale::LOWEST;
+  Kept kept = outcome.kept;
+  if (!score.is_filtered && has_weight) kept = {row.scale.all(), row.pool(row.scale.all()).total};
+
+  SortKey previous = has_weight ? ~0ull : 0;
+#pragma unroll 1
+  for (int at = 0; at < score.top_count; ++at) {
+    if (previous) previous = row.best_below(previous);
+    if (previous < row.scale.all()) previous = 0;
+    if (lanes.rank == at % lanes.size) score.set_entry(number, at, previous, row.scale, kept);
+  }
+  f32 drawn = outcome.token < 0 ? -infinity() : tokens.at[outcome.token];
+  u32 rank = 0;
+  if (score.ranks && outcome.token >= 0) {
+    Prefix prefix(max(threshold_at(drawn), score.is_filtered ? kept.threshold : 0));
+#pragma unroll 1
+    for (int i = 0; i < row.count; ++i) rank += prefix.holds(row.own[i], row.first + i);
+    rank = lanes.reduce(rank, Plus());
+  }
+  if (lanes.rank) return;
+  score.set_drawn(number, outcome.token < 0 ? drawn : row.scale.log_probability(drawn, kept.mass), rank);
 }
 
 }  // namespace ks::sampling

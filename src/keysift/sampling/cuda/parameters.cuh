@@ -153,7 +153,10 @@ __device__ __forceinline__ f32 float_parameter(const u64* parameters, int which)
 __device__ __forceinline__ u64 random_word(
     const SampleArguments& call, const Request& request, const u64* parameters, u32 attempt) {
   u32 stream = call.period == 1 ? 0 : u32(request.number);
-  if (call.period > 1) stream -= u32(quotient(request.number, call.period) * call.period);
+  if (call.period > 1) {  // A division is a call, around which the rejection loop would spill its registers.
+    u64 rest = request.number - __umul64hi(request.number, call.reciprocal) * call.period;
+    stream = rest < call.period ? rest : rest - call.period;
+  }
   return philox(parameters[SEED], parameters[OFFSET] + request.position, stream, attempt);
 }
 

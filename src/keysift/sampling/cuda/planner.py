@@ -23,6 +23,7 @@ from keysift.sampling.cuda.arguments import (
     ScoreArguments,
     StageArguments,
     Table,
+    TileArguments,
 )
 from keysift.sampling.options import (
     ANY_FILTER,
@@ -59,14 +60,21 @@ def plan_sample(plan: Plan, options: Options, *arguments: Any) -> None:
 
     _launch_draw(plan, call, stage, draw)
 
+    are_many_and_short = _is_short(plan.gpu, whole, is_filtered=True)
     if call.is_scored:
         is_filtered = options.job == FILTERED_LOGPROBS
         stage = stage if is_filtered else _stage_type(Inputs(inputs.values, allowed=inputs.allowed))
         score = ScoreArguments(whole, *outputs[2:5], top_count=options.top_count or 0, is_filtered=is_filtered)
-        _launch_clusters(plan, "logprobs", f"score_rows<{values}, {stage}>", stage, inputs.values, score)
+        if are_many_and_short and min(score.top_count, whole.vocab) <= tuning.MAX_SHORT_TOP_COUNT:
+            _launch_short(plan, "logprobs", f"score_short_rows<{values}, {stage}>", tuning.SHORT_ITEMS, score)
+        else:
+            _launch_clusters(plan, "logprobs", f"score_rows<{values}, {stage}>", stage, inputs.values, score)
     if inputs.draft_values:
-        name = f"judge_drafts<{values}, {stage}, {inputs.draft_values.dtype.cuda}, {_SCALES[options.draft_name]}>"
-        _launch_clusters(plan, "drafts", name, stage, inputs.draft_values, whole)
+        types = f"<{values}, {stage}, {inputs.draft_values.dtype.cuda}, {_SCALES[options.draft_name]}>"
+        if are_many_and_short:
+            _launch_short(plan, "drafts", f"judge_short_drafts{types}", tuning.SHORT_ITEMS, whole, layers=2)
+        else:
+            _launch_clusters(plan, "drafts", f"judge_drafts{types}", stage, inputs.draft_values, whole)
     if inputs.drafts:
         (kernel,) = plan.gpu.load("sampling/cuda/chains.cuh", "follow_chains")
         chains = ChainArguments(whole.stage.drafts, outcomes, outputs.tokens, outputs.lengths, whole.token_bytes)
@@ -82,19 +90,28 @@ def _launch_draw(plan: Plan, call: Call, stage: str, arguments: SampleArguments)
         (kernel,) = plan.gpu.load("sampling/cuda/tiny_rows.cuh", f"sample_tiny_rows<{form}, {size}>")
         grid = _grid(ceil_div(arguments.rows, tuning.SHORT_THREADS))
         plan.launch(kernel, arguments, grid, tuning.SHORT_THREADS, pdl=True)
-    elif _is_short(plan.gpu, call, arguments.rows):
+    elif _is_short(plan.gpu, arguments, options.filters != NO_FILTER):
         has_filters = options.filters != NO_FILTER
         name = f"sample_short_rows<{form}, {options.over}, {stage}, {str(has_filters).lower()}>"
-        _launch_short(plan, name, tuning.FILTERED_SHORT_ITEMS if has_filters else tuning.SHORT_ITEMS, arguments)
+        items = tuning.FILTERED_SHORT_ITEMS if has_filters else tuning.SHORT_ITEMS
+        _launch_short(plan, "short_rows", name, items, arguments)
+    elif stage == "NoStage" and (options.name, options.job, options.filters) == ("logits", FILTER, NO_FILTER):
+        _launch_tiles(plan, values.dtype.cuda, arguments)
     elif is_plain_draw and options.name == "probs" and options.filters != ANY_FILTER:
         name = f"sample_by_estimates<{values.dtype.cuda}, {str(options.filters == ONLY_TOP_P).lower()}>"
         (kernel,) = plan.gpu.load("sampling/cuda/estimates.cuh", name)
-        shared = ESTIMATE_STORAGE_BYTES
-        cluster = _cluster_size(plan.gpu, kernel, arguments.rows, vocab * values.dtype.size // 16, lambda _: shared)
+        shared, vectors, has_top_p = (
+            ESTIMATE_STORAGE_BYTES,
+            vocab * values.dtype.size // 16,
+            options.filters == ONLY_TOP_P,
+        )
+        cluster = _cluster_size(plan.gpu, kernel, arguments.rows, vectors, lambda _: shared, has_top_p)
         grid = _grid(arguments.rows * cluster)
         plan.launch(kernel, arguments, grid, tuning.THREADS, shared=shared, cluster=cluster, pdl=True)
     else:
-        _launch_clusters(plan, "kernels", f"sample_rows<{form}, {options.over}, {stage}>", stage, values, arguments)
+        name, work = f"sample_rows<{form}, {options.over}, {stage}>", tuning.FILTER_WORK if options.job == FILTER else 1
+        is_uneven = options.filters == ONLY_TOP_P or bool(call.inputs.counts)
+        _launch_clusters(plan, "kernels", name, stage, values, arguments, work, is_uneven)
 
 
 def _grid(blocks: int) -> tuple[int, int]:
@@ -115,7 +132,8 @@ def _sample_arguments(call: Call) -> SampleArguments:
         is_wide=sum(1 << i for i, array in enumerate(arrays) if array is None or array.dtype.size == 8),
         is_unsigned=sum(1 << i for i, array in enumerate(arrays) if array and array.dtype.kind == "u"),
         is_per_row=sum(1 << i for i, array in enumerate(arrays) if array and array.size > 1),
-        default_token=scalars.default, period=call.period, vocab=inputs.values.shape[-1],
+        default_token=scalars.default, period=call.period, reciprocal=(2**64 - 1) // max(1, call.period),
+        vocab=inputs.values.shape[-1],
         rows=inputs.drafts.shape[0] * call.positions if inputs.drafts else math.prod(inputs.values.shape[:-1]),
         token_bytes=call.options.index_dtype.size,
     )  # fmt: skip
@@ -145,44 +163,60 @@ def _stage_type(inputs: Inputs) -> str:
     return f"Stage<{allowed}, {counts}, {prompt}, {str(has_lists).lower()}>"
 
 
-def _is_short(gpu: Gpu, call: Call, rows: int) -> bool:
-    """Short rows compare each token with every bias, and their quickselect pays only if there are many of them."""
-    vocab, biases = call.inputs.values.shape[-1], call.inputs.bias_ids.shape[-1] if call.inputs.bias_ids else 0
-    if biases * vocab > tuning.MAX_SHORT_BIAS_PAIRS:
+def _is_short(gpu: Gpu, sample: SampleArguments, is_filtered: bool) -> bool:
+    """One warp applies a short row's biases, and its quickselect pays only if there are many rows."""
+    rows, vocab = sample.rows, sample.vocab
+    if sample.stage.bias_ids.width > tuning.MAX_SHORT_BIASES:
         return False
-    if call.options.filters == NO_FILTER:
+    if not is_filtered:
         return bool(vocab <= tuning.MAX_SHORT_VOCAB)
     return bool(
         vocab <= tuning.MAX_FILTERED_SHORT_VOCAB and rows > tuning.FEW_ROWS_PER_MULTIPROCESSOR * gpu.multiprocessors
     )
 
 
-def _launch_short(plan: Plan, name: str, most_items: int, arguments: SampleArguments) -> None:
-    (kernel,) = plan.gpu.load("sampling/cuda/short_rows.cuh", name)
-    rows, vocab, lanes = arguments.rows, arguments.vocab, 1
+def _launch_short(
+    plan: Plan, file: str, name: str, most_items: int, arguments: SampleArguments | ScoreArguments, layers: int = 1
+) -> None:
+    """Launches a kernel that keeps `layers` rows for each draw in shared memory."""
+    (kernel,) = plan.gpu.load(f"sampling/cuda/{file}.cuh", name)
+    sample = arguments.sample if isinstance(arguments, ScoreArguments) else arguments
+    rows, vocab, lanes, biases = sample.rows, sample.vocab, 1, sample.stage.bias_ids.width
     enough = tuning.SHORT_THREADS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors
-    while lanes < tuning.MAX_SHORT_THREADS and vocab > lanes * (
+    while lanes < tuning.MAX_SHORT_THREADS and max(vocab, biases * (lanes < 32)) > lanes * (
         most_items if rows * lanes >= enough else tuning.MIN_SHORT_ITEMS
     ):
         lanes *= 2
     items, threads = ceil_div(vocab, lanes) | 1, lanes if lanes > 32 else tuning.SHORT_THREADS
     grid = _grid(ceil_div(rows * lanes, threads))
-    plan.launch(
-        kernel, arguments._replace(lanes=lanes, items=items), grid, threads, shared=4 * threads * items, pdl=True
-    )
+    sample = sample._replace(lanes=lanes, items=items)
+    arguments = arguments._replace(sample=sample) if isinstance(arguments, ScoreArguments) else sample
+    plan.launch(kernel, arguments, grid, threads, shared=4 * layers * threads * items, pdl=True)
+
+
+def _launch_tiles(plan: Plan, dtype: str, sample: SampleArguments) -> None:
+    names, threads = (f"divide_tiles<{dtype}, {mends}>" for mends in ("false", "true")), tuning.TILE_THREADS
+    filling = ceil_div(tuning.TILES_PER_MULTIPROCESSOR * plan.gpu.multiprocessors, max(1, sample.rows))
+    tiles = min(filling, ceil_div(sample.vocab, threads * tuning.TILE_LOADS), threads)
+    arguments = TileArguments(sample, tiles, bests=plan.scratch(8 * sample.rows * tiles))
+    for kernel in plan.gpu.load("sampling/cuda/unfiltered.cuh", *names):
+        plan.launch(kernel, arguments, sample.rows * tiles, threads, pdl=True)
 
 
 def _launch_clusters(
-    plan: Plan, file: str, name: str, stage: str, ranked: DeviceArray, arguments: SampleArguments | ScoreArguments
-) -> None:
+    plan: Plan, file: str, name: str, stage: str, ranked: DeviceArray, arguments: SampleArguments | ScoreArguments,
+    work: int = 1, is_uneven: bool = False,
+) -> None:  # fmt: skip
     """Launches a kernel that gives each row a cluster, which keeps the chunk maxima of a row of `ranked`."""
     (kernel,) = plan.gpu.load(f"sampling/cuda/{file}.cuh", name)
     sample = arguments.sample if isinstance(arguments, ScoreArguments) else arguments
     vectors = max(1, sample.vocab * ranked.dtype.size // 16)
     storage = SHARED_STORAGE_BYTES + (0 if stage in ("NoStage", _NO_EDITS) else EDIT_STORAGE_BYTES)
-    cluster = _cluster_size(
-        plan.gpu, kernel, sample.rows, vectors, lambda size: _shared_memory(plan.gpu, size, vectors, storage)[1]
-    )
+
+    def shared_for(size: int) -> int:
+        return _shared_memory(plan.gpu, size, vectors, storage)[1]
+
+    cluster = _cluster_size(plan.gpu, kernel, sample.rows, work * vectors, shared_for, is_uneven)
     batches, shared = _shared_memory(plan.gpu, cluster, vectors, storage)
     spilled = max(0, sample.stage.bias_ids.width - tuning.SHARED_BIASES) * stage.endswith("true>")
     memory = plan.scratch(sample.rows * cluster * spilled * BIAS_ENTRY_BYTES)
@@ -193,14 +227,18 @@ def _launch_clusters(
     )
 
 
-def _cluster_size(gpu: Gpu, kernel: Kernel, rows: int, vectors: int, shared_for: Callable[[int], int]) -> int:
-    """Gives a row as many blocks as have work to do and get a multiprocessor to themselves."""
-    cluster = tuning.MAX_CLUSTER if gpu.arch >= 90 else 1
+def _cluster_size(
+    gpu: Gpu, kernel: Kernel, rows: int, vectors: int, shared_for: Callable[[int], int], is_uneven: bool
+) -> int:
+    """Gives a row as many blocks as have work to do and get a multiprocessor to themselves, or if uneven, share one."""
+    cluster = 1 if gpu.arch < 90 else tuning.MAX_CLUSTER // (1 if vectors >= tuning.LARGEST_CLUSTER_VECTORS else 2)
     while cluster > 1:
-        shared = shared_for(cluster)
+        shared, blocks = shared_for(cluster), rows * cluster
         together = max(1, kernel.resident_blocks(tuning.THREADS, shared) // gpu.multiprocessors)
-        has_work = vectors >= cluster * _VECTORS_PER_BATCH // 4
-        if has_work and together * rows * cluster <= kernel.resident_blocks(tuning.THREADS, shared, cluster):
+        resident = kernel.resident_blocks(tuning.THREADS, shared, cluster)
+        fits = blocks <= min(resident, gpu.multiprocessors) if is_uneven else together * blocks <= resident
+        evens_out = is_uneven and cluster == 2 and rows <= tuning.UNEVEN_ROWS_PER_MULTIPROCESSOR * gpu.multiprocessors
+        if vectors >= cluster * _VECTORS_PER_BATCH // 4 and (fits or evens_out):
             break
         cluster //= 2
     return cluster

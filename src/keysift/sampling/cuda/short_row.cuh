@@ -102,6 +102,16 @@ template <class Scale> struct ShortRow {
     return part.token_at(part.pool(whole.threshold), word % (1ull << POINT_BITS));
   }
 
+  // Returns the greatest sort key that is less than `bound`, or zero.
+  __device__ __forceinline__ SortKey best_below(SortKey bound) const {
+    SortKey best = 0;
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      if (SortKey key = key_of(own[i], first + i); key < bound) best = max(best, key);
+    }
+    return lanes.reduce(best, Max());
+  }
+
   // Weighted quickselect. Returns the threshold of the shortest prefix whose mass, or else number of tokens, reaches
   // `needed`, or `low` if that keeps fewer. A thread has a bit for each of its tokens that is still in question.
   __device__ __forceinline__ SortKey select(bool by_mass, u64 needed, SortKey low) const {

@@ -7,9 +7,12 @@ namespace ks::sampling {
 
 using Histogram = WeightHistogram<THREADS>;
 
+// A prefix may keep up to `surplus` more tokens than are needed.
 struct ByCount {
+  u32 surplus;
+
   __device__ UnitWeight weight(f32) const { return {}; }
-  __device__ u64 least_weight(f32) const { return 1; }
+  __device__ u64 least_weight(f32) const { return surplus + 1; }
 };
 
 template <class Scale> struct ByMass {

@@ -42,14 +42,17 @@ static_assert(sizeof(SharedStorage) == SHARED_STORAGE_BYTES && sizeof(SortKey) =
 template <class Row>
 __device__ __forceinline__ int find_top_k(
     Cluster& cluster, const ChunkMaxima<Row>& maxima, int k, f32 top, SortKey& bound, SharedStorage& shared) {
+  static_assert(MAX_SURPLUS <= THREADS, "the list has room for them");
   bool is_short = k <= MAX_SORTED_K;
   int room = min(3 * k + THREADS, MAX_CANDIDATES), listed = 0;
 #pragma unroll 1
   for (int exact = 0; k; ++exact) {
     if (is_short) listed = gather_candidates(cluster, maxima, bound, room, shared.candidates, shared.counts[exact]);
     if (exact || (is_short && listed <= room)) break;
+    ByCount measure = {is_short ? MAX_SURPLUS : 0u};
+    bound = max(bound, key_of(value_of(bound), maxima.row.length - 1));
     bound = find_prefix<true>(
-        cluster, maxima, ByCount(), k, bound, 0, key_of(top, 0), shared.histogram, shared.scratch).threshold;
+        cluster, maxima, measure, k, bound, 0, key_of(top, 0), shared.histogram, shared.scratch).threshold;
   }
   return listed;
 }
