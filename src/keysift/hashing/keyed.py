@@ -72,7 +72,7 @@ class KeyedContainer(Container):
             self._bound += n
         elif self._grow:
             is_mine = table is self._table
-            table, self._bound = table.with_room(keys, mask, n)
+            table, self._bound = table.with_room(keys, mask, n, is_empty=self._bound == 0)
             if is_mine:
                 self._table = table
         return table

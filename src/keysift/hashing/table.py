@@ -128,17 +128,23 @@ class Table:
         options = ops.RehashOptions(self.geometry, geometry)
         return Table(self.backend, geometry, self.backend.run(ops.REHASH, self.state, options))
 
-    def with_room(self, keys: Array, mask: Array | None, n: int) -> tuple[Table, int]:
-        """This growing table, or a larger copy if `n` keys would not fit; and a bound on its count once they are in."""
+    def with_room(self, keys: Array, mask: Array | None, n: int, is_empty: bool) -> tuple[Table, int]:
+        """This growing table, or a larger copy if `n` keys would not fit; and a bound on its count once they are in.
+
+        A table that `is_empty` waits once less, and needs no rehash.
+        """
         options = ops.EstimateOptions(self.geometry, self.backend.index_dtype)
         estimate = int(self.backend.run(ops.ESTIMATE_SIZE, (*self.state, keys, mask), options)[0])
         if estimate >= 0:
             return self, estimate
         if ~estimate <= self.geometry.capacity:
             return self, self.geometry.rows
-        count = self.count()
-        capacity = max(GROWTH * count, min(count + n, 1.1 * ~estimate))
-        grown = self.rebuilt(for_writing(self.schema, math.ceil(capacity), fixed=False))
+        count = 0 if is_empty else self.count()
+        capacity = math.ceil(max(GROWTH * count, min(count + n, 1.1 * ~estimate)))
+        if count:
+            grown = self.rebuilt(for_writing(self.schema, capacity, fixed=False))
+        else:
+            grown = Table.create(self.backend, self.schema, capacity)
         return grown, min(count + n, grown.geometry.rows)
 
 

@@ -10,8 +10,6 @@ WRITERS_PER_SM: Final = 3
 PLAIN_THREADS: Final = 256
 """A block has this many threads where they work alone or by warps."""
 REHASH_THREADS: Final = 256
-SCOUTS: Final = 2048
-"""This many keys of a long batch go first, and settle its frequent keys."""
 PARTIAL_SUM_BITS: Final = 10
 """A block keeps two to this power of partial sums in shared memory."""
 SKETCH_THREADS: Final = 1024
@@ -19,13 +17,13 @@ SKETCH_KEYS_PER_THREAD = 8
 BUILDERS: Final = 256
 """This many threads build one region."""
 FOLD_AHEAD: Final = 16
-"""A thread of `fold` has this many loads in flight. The next two numbers say the same of other kernels."""
+"""A thread of `fold` has this many loads in flight. The next numbers say the same of other loops."""
 SKETCH_AHEAD: Final = 4
 BUILD_AHEAD: Final = 3
-CLAIM_AHEAD: Final = 2
-SETTLE_AHEAD: Final = 4
-UNIQUE_AHEAD: Final = 4
+CLAIM_AHEAD: Final = 8
+UNIQUE_AHEAD: Final = 2
 WALK_AHEAD: Final = 4
+MOVE_AHEAD: Final = 8
 DECODE_AHEAD: Final = 4
 ERASE_AHEAD: Final = 12
 """A short erase prefetches this many slots on either side of each key."""
@@ -36,18 +34,25 @@ BULK_KEYS_PER_SM = 2500
 """This many keys for each multiprocessor pay for the extra launches of the bulk path."""
 BULK_BYTES_PER_KEY, BULK_ERASE_BYTES_PER_KEY = 64, 128
 """Beyond those, an insert and an erase need a key for this many bytes of slots, to pay for the pass over them."""
+BULK_SAMPLES: Final = 2048
+BULK_REPEATED_SAMPLES: Final = 8
+"""If more of the sampled keys than this come twice, the batch has so few distinct ones that their slots stay cached."""
 MAX_BINS = 4 * THREADS
 """One pass of `radix_partition` sorts into at most this many bins."""
 PARTITION_ITEMS = {1: 16, 2: 16, 3: 12, 4: 8, 5: 8}
 """Its threads hold this many records each, by the words of a record, or fewer where shared memory is short."""
-BIN_BYTES_PER_KEY, BIN_STRETCH = 46.5, 1.2
+BIN_BYTES_PER_KEY, BIN_STRETCH = 46.5, 1.23
 """Within these bytes for each key, bins get up to this multiple of the room that distinct keys need."""
 MAX_CLUSTER, CLUSTER_WORK = 16, 8192
 """One cluster of up to this many blocks takes a job of up to this many elements."""
+SPREAD_WORK = 128
+"""Until each multiprocessor has a block, a block gets only this many, since its cache takes one address at a time."""
 UNIQUE_SLOTS_PER_ESTIMATE: Final = 3
 """`unique` has this many slots for each key that it estimates to be distinct."""
 UNIQUE_SPARSE_SLOTS: Final = 1 << 20
 """Up to this many slots it takes more than it needs, so that a warp seldom waits for a lane's second probe."""
+SCOUTS: Final = 2048
+"""This many keys of a long batch go first, and settle its frequent keys."""
 UNIQUE_ROOM: Final = 4 * THREADS
 UNIQUE_KEYS_PER_REGION = 1450
 """A block deduplicates regions of this many keys on average, whose bins then have no more than that room."""

@@ -37,7 +37,7 @@ def assign_ids_alone(
     """Returns a new table that holds only these keys, their ids, and on request the mask of first occurrences."""
     n = arguments.length_of_write(batch_shape(keys.shape, key_shape))
     empty = Table.create(backend, Schema(backend.dtype(keys), key_shape, backend.index_dtype, None), 0)
-    table = empty.with_room(keys, mask, n)[0] if n > empty.geometry.capacity else empty
+    table = empty.with_room(keys, mask, n, is_empty=True)[0] if n > empty.geometry.capacity else empty
     ids, new = table.assign_ids(keys, mask, return_new)
     return table, ids, new
 

@@ -13,10 +13,13 @@ constexpr int MAX_THREADS_PER_SM = 1536;
 constexpr int MAX_THREADS_PER_SM = 1024;
 #endif
 
+// Numbers the grid's threads so that consecutive warps are in different blocks. A short job is then spread evenly.
+__device__ __forceinline__ u32 rank_in_grid() { return (warp_index() * gridDim.x + blockIdx.x) * WARP + lane_index(); }
+
 // Calls `visit(i, i < end)` with whole warps. The lanes meet after each visit, because lanes that drift apart no longer
 // coalesce their reads.
 template <class Visit> __device__ __forceinline__ void grid_stride_by_warp(i64 begin, i64 end, Visit visit) {
-  for (i64 i = begin + thread_in_grid(); i - lane_index() < end; i += threads_in_grid()) {
+  for (i64 i = begin + rank_in_grid(); i - lane_index() < end; i += threads_in_grid()) {
     visit(i, i < end);
     __syncwarp();
   }
@@ -41,21 +44,26 @@ __device__ __forceinline__ void add_block_sum(u64* total, u32 number) {
 // scans a run of words, and after a grid barrier each block scans the totals of all blocks.
 template <int THREADS> struct GridBitRanks {
   static constexpr int MAX_BLOCKS = 2 * THREADS;
-  const u32* bits;
-  const u32* in_block;
+  struct alignas(8) Word {
+    u32 bits, in_block;  // A copy of the bits lies beside their count, so that one random access gets both.
+  };
+  const Word* ranked;
   const u32* before_block;
-  u32 words_of_block;
+  u32 shift;  // A block has two to this power of words.
   i64 total;
 
-  // The whole grid calls, once the `n` bits are visible to it. `scratch` has MAX_BLOCKS more words than `bits`.
-  __device__ __forceinline__ GridBitRanks(u32* barrier, const u32* bits, i64 n, u32* scratch) : bits(bits) {
+  // The whole grid calls, once the `n` bits are visible to it. `scratch` has MAX_BLOCKS words, and two for
+  // each word of `bits`.
+  __device__ __forceinline__ GridBitRanks(u32* barrier, const u32* bits, i64 n, u32* scratch) {
     __shared__ u32 before[MAX_BLOCKS], partial[WARP];
     u32 words = ceil_div<i64>(n, WARP), sum = 0;
-    words_of_block = ceil_div<u32>(words, gridDim.x);
-    u32 begin = blockIdx.x * words_of_block, end = min(words, begin + words_of_block);
+    shift = bit_length((max(words, 1u) - 1) / gridDim.x);
+    u32 begin = blockIdx.x << shift, end = min(words, begin + (1 << shift));
+    Word* const copies = reinterpret_cast<Word*>(scratch + MAX_BLOCKS);
     for (u32 word = begin + threadIdx.x; word - threadIdx.x < end; word += THREADS) {
-      Scanned<u32> scanned = block_scan<u32>(word < end ? __popc(bits[word]) : 0, partial);
-      if (word < end) scratch[MAX_BLOCKS + word] = sum + scanned.before;
+      const u32 own = word < end ? bits[word] : 0;
+      Scanned<u32> scanned = block_scan<u32>(__popc(own), partial);
+      if (word < end) copies[word] = {own, sum + scanned.before};
       sum += scanned.total;
       __syncthreads();
     }
@@ -66,14 +74,14 @@ template <int THREADS> struct GridBitRanks {
     Scanned<u32> scanned = block_scan(even + odd, partial);
     before[block] = scanned.before, before[block + 1] = scanned.before + even;
     __syncthreads();
-    in_block = scratch + MAX_BLOCKS, before_block = before, total = scanned.total;
+    ranked = copies, before_block = before, total = scanned.total;
   }
 
-  __device__ bool has(u32 i) const { return bits[i / WARP] >> i % WARP & 1; }
+  __device__ bool has(u32 i) const { return ranked[i / WARP].bits >> i % WARP & 1; }
 
   __device__ u32 before(u32 i) const {
-    u32 word = i / WARP;
-    return before_block[word / words_of_block] + in_block[word] + __popc(bits[word] & ((1u << i % WARP) - 1));
+    const Word word = ranked[i / WARP];
+    return before_block[i / WARP >> shift] + word.in_block + __popc(word.bits & ((1u << i % WARP) - 1));
   }
 };
 

@@ -52,17 +52,22 @@ __device__ __forceinline__ void pdl_wait() {}
 __device__ __forceinline__ void pdl_launch_dependents() {}
 #endif
 
-// A barrier for all threads of a cooperative grid. `*barrier` starts as zero and needs no reset: the arrivals add up
-// to 2^31, so the last one flips the top bit and restores the others. A grid of one block or one cluster ignores it.
+// A barrier for all threads of a cooperative grid, in two halves, between which a block may do work that does not
+// depend on the others. `*barrier` starts as zero and needs no reset: the arrivals add up to 2^31, so the last one
+// flips the top bit and restores the others. A grid of one block or one cluster ignores it.
+__device__ __forceinline__ u32 grid_arrive(u32* barrier) {
+  if (gridDim.x * gridDim.y == cluster_size()) return 0;
+  __syncthreads();
+  u32 share = blockIdx.x == 0 && blockIdx.y == 0 ? 0x80000000u - (gridDim.x * gridDim.y - 1) : 1;
+  return threadIdx.x == 0 ? add_release(barrier, share) : 0;
+}
+
 // An acquire empties the multiprocessor's cache under the blocks that are still at work, so a long wait does without.
-__device__ __forceinline__ void grid_sync(u32* barrier) {
+__device__ __forceinline__ void grid_wait(u32* barrier, u32 arrival) {
   if (gridDim.x * gridDim.y == 1) return __syncthreads();
   if (gridDim.x * gridDim.y == cluster_size()) return cluster_sync();
-  __syncthreads();
   if (threadIdx.x == 0) {
-    u32 share = blockIdx.x == 0 && blockIdx.y == 0 ? 0x80000000u - (gridDim.x * gridDim.y - 1) : 1;
-    u32 before = add_release(barrier, share);
-    auto waits = [&](u32 now) { return ((now ^ before) & 0x80000000u) == 0; };
+    auto waits = [&](u32 now) { return ((now ^ arrival) & 0x80000000u) == 0; };
     for (int polls = 0; waits(load_acquire(barrier)); ++polls) {
       do spin();
       while (polls >= 4 && waits(*static_cast<volatile u32*>(barrier)));
@@ -70,5 +75,7 @@ __device__ __forceinline__ void grid_sync(u32* barrier) {
   }
   __syncthreads();
 }
+
+__device__ __forceinline__ void grid_sync(u32* barrier) { grid_wait(barrier, grid_arrive(barrier)); }
 
 }  // namespace ks

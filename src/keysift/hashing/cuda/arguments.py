@@ -59,6 +59,7 @@ class Scratch(NamedTuple):
     ranks: Annotated[Pointer, "u32*"]  # `GridBitRanks` works here.
     seen: Annotated[Pointer, "u32*"]  # Each position has two words, which each phase uses in its own way.
     accepted: Annotated[Pointer, "u8*"]  # Each position has a byte, if the table is fixed.
+    links: Annotated[Pointer, "u32*"]  # With rows, a position that loses the lead of its key names the winner here.
     sums: Annotated[Pointer, "f32*"] = None  # 16-bit floats add up here.
 
 

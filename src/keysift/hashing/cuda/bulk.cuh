@@ -46,12 +46,14 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   if (thread_in_grid() == 0) *partition.job = {chosen, false, batch.mask, call};
 }
 
-template <class R> constexpr int BUILDS_PER_SM = MAX_THREADS_PER_SM / BUILDERS * (R::WORDS > 4 ? 3 : 4) / 4;
+// Long records need more registers, and so do codes that are not yet hashed.
+template <class T, class R>
+constexpr int BUILDS_PER_SM = MAX_THREADS_PER_SM / BUILDERS * (R::WORDS > 4 || (T::SHORT && !T::COMPACT) ? 3 : 4) / 4;
 
 // A record that takes its slot stores its value. Those that find their key follow after a barrier: they add their
 // values by atomics, or stand for election through the marks. 16-bit floats all add up in the marks, as float32.
 template <class T, class R, Reduce REDUCE>
-__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<T, R>)
     build_regions(const __grid_constant__ BulkArguments<T> arguments) {
   using V = typename T::ValueType;
   using Value = typename T::Value;
@@ -69,8 +71,8 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
   auto mark_of = [](const R& record) { return REDUCE == LAST ? record.position() + 1 : ~record.position() - 1; };
 
   auto load = [&](u32 region) { built.load(slots, region, !job->call.count, KEPT, FIRST_MARK); };
-  auto claim = [&](const R& record) {
-    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), seed));
+  auto claim = [&](const R& record, bool live) {
+    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), seed), live);
     int slot = claimed.slot;
     added += claimed.fresh;
     if (!claimed.fresh || HALVES) return slot;
@@ -113,7 +115,7 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
 
 // Marks the entries that a region's records name, and builds the region anew from the others.
 template <class T, class R>
-__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<T, R>)
     erase_regions(const __grid_constant__ BulkArguments<T> arguments) {
   __shared__ Region<T> built;
   __shared__ u32 partial[WARP];
@@ -125,11 +127,8 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
   u32 erased = 0;
 
   auto load = [&](u32 region) { built.load(slots, region, false, ~0ull, 0); };
-  auto doom = [&](const R& record) {
-    u64 tag = T::tag_of_code(record.code(), seed);
-    u32 slot = built.skip(slots.home_in_region(tag), tag);
-    while (built.tags[slot] && (built.tags[slot] ^ tag) & slots.tag_bits) slot = built.skip((slot + 1) % REGION, tag);
-    built.marks[slot] = 1;
+  auto doom = [&](const R& record, bool live) {
+    if (live) built.marks[built.find(slots, T::tag_of_code(record.code(), seed))] = 1;
     return int(NONE);
   };
   auto rebuild = [&](i64 region) {
@@ -141,8 +140,8 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
     });
     __syncthreads();
     for_own_slots([&](int, int k) {
-      if (kept[k].tag) built.payloads[built.claim(slots, kept[k].tag).slot] = kept[k].payload;
-      __syncwarp();
+      Claimed claimed = built.claim(slots, kept[k].tag, kept[k].tag);
+      if (claimed.fresh) built.payloads[claimed.slot] = kept[k].payload;
     });
     __syncthreads();
     built.store(slots, region);
@@ -155,7 +154,7 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
 // Does what `claim_rows` does, with two differences. First occurrences get nothing in `where`, and the bits of `firsts`
 // are flipped for all other positions instead.
 template <class T, class R>
-__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
+__global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<T, R>)
     claim_regions(const __grid_constant__ BulkArguments<T> arguments) {
   __shared__ Region<T> built;
   const Slots& slots = arguments.table.slots;
@@ -164,11 +163,11 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
   pdl_launch_dependents();
   if (!arguments.partition.job->chosen) return;
   const Call call = arguments.partition.job->call;
-  u32 added = 0, current = 0;
+  u32 added = 0;
 
-  auto load = [&](u32 region) { built.load(slots, current = region, !call.count, ~0ull, 0); };
-  auto claim = [&](const R& record) {
-    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), call.seed));
+  auto load = [&](u32 region) { built.load(slots, region, !call.count, ~0ull, 0); };
+  auto claim = [&](const R& record, bool live) {
+    Claimed claimed = built.claim(slots, T::tag_of_code(record.code(), call.seed), live);
     if (claimed.fresh) built.payloads[claimed.slot] = payload_of_row(call.count + record.position()), ++added;
     return int(claimed.fresh ? NONE : claimed.slot);
   };
@@ -176,7 +175,9 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<R>)
     for_each([&](const R& record, int slot) {
       u64 mine = payload_of_row(call.count + record.position()), rival = atomicMax(built.payloads + slot, mine);
       i64 row = row_of_payload(rival), loser = row_of_payload(min(mine, rival)) - call.count;
-      scratch.where[loser] = row < call.count ? row : pending(i64(current) * REGION + slot);
+      i64 winner = row_of_payload(max(mine, rival)) - call.count;
+      scratch.where[loser] = row < call.count ? row : following(winner);
+      if (rival < mine) scratch.links[loser] = winner;
       red_xor(scratch.firsts + loser / WARP, 1u << loser % WARP);
     });
   };

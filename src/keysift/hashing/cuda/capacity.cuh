@@ -44,9 +44,8 @@ __device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, co
     auto first_of = [&](i64 i) { return n - scratch.seen[scratch.where[i]]; };
     grid_stride(2 * n, [&](i64 entry) { scratch.seen[entry] = 0; });
     call.sync();
-    after_scouts(call, n, [&](i64 i, bool live) {
-      if (!live || !waits(i)) return;
-      scratch.where[i] = note_occurrence<T>(batch, i, T::tag_of(batch[i], call.seed), scratch.seen);
+    for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
+      if (live && waits(i)) scratch.where[i] = note_occurrence<T>(batch, i, tag, scratch.seen);
     });
     call.sync();
     grid_stride_by_warp(0, n, [&](i64 i, bool live) {

@@ -16,11 +16,11 @@ __device__ __forceinline__ void claim_cells(const T& table, const Call& call, co
     settle_rows(table, call, batch, scratch, emit);
   } else {
     u32 added = 0;
-    for_each_key<BACKWARDS>(table, call, batch, [&](i64 i, bool live, u64 tag, Slot seen) {
+    for_each_key<BACKWARDS, T>(call, batch, [&](i64 i, bool live, u64 tag) {
       if (!live) return;
       u64 payload = first(i);
       Claimed claimed = {NONE, 0, false};
-      if (batch.has(i)) claimed = table.slots.claim(tag, payload, seen);
+      if (batch.has(i)) claimed = table.slots.claim(tag, payload);
       if (!T::COMPACT && claimed.fresh && claimed.payload != payload) table.slots.at[claimed.slot].payload = payload;
       added += claimed.fresh;
       emit(i, claimed.slot, claimed.fresh);

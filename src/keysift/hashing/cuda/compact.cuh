@@ -29,25 +29,23 @@ __device__ __forceinline__ void elect_in_place(const T& table, const Call& call,
     if (word <= marked(word, i)) red_max(words + slot, marked(word, i));
     return word <= marked(word, i);
   };
-  auto where_of = [&](u32 i) { return scratch.where[i]; };
-  auto word_of = [&](u32, i64 where) { return where < 0 ? 0 : __ldca(words + where / 2); };
   // Calls `stays(position, slot, fresh, word)` for the positions that are left, and drops those for which it is false.
   auto sift = [&](auto stays) {
-    auto visit = [&](u32 i, bool live, i64 where, u64 word) {
-      if (live && where >= 0 && !stays(i, where / 2, where % 2, word)) scratch.where[i] = NONE;
-    };
-    in_stages(call, n, [&](u32 begin, u32 end) { grid_stride_ahead<CLAIM_AHEAD>(begin, end, where_of, word_of, visit); });
+    after_scouts(n, [&](u32 i) { return scratch.where[i] + 1; }, [&](u32 i, bool live) {
+      i64 where = live ? scratch.where_at(i, n) : NONE;
+      if (where >= 0 && !stays(i, where / 2, where % 2, __ldca(words + where / 2))) scratch.where[i] = NONE;
+    });
     call.sync();
   };
 
   u32 added = 0, repeated = 0;
   bool twins = false;
-  for_each_key<REDUCE == LAST>(table, call, batch, [&](i64 i, bool live, u64 tag, Slot seen) {
+  for_each_key<REDUCE == LAST, T>(call, batch, [&](i64 i, bool live, u64 tag) {
     if (!live) return;
     i64 where = NONE;
     Claimed claimed = {NONE, 0, false};
     if (batch.has(i)) {
-      claimed = table.slots.claim(tag, values[i], seen);
+      claimed = table.slots.claim(tag, values[i]);
       if (claimed.fresh || REDUCE != LAST || stands(i, claimed.slot, claimed.payload))
         where = 2 * claimed.slot + claimed.fresh;
       added += claimed.fresh, repeated += !claimed.fresh, twins |= COMPARES && has_twins<V>(values[i]);
@@ -94,8 +92,10 @@ __device__ __forceinline__ void elect_in_place(const T& table, const Call& call,
     });
     sift([&](i64 i, i64 slot, bool, u64 word) { return stands(i, slot, word); });
   }
-  grid_stride_ahead<CLAIM_AHEAD>(0u, u32(n), where_of, word_of, [&](u32 i, bool live, i64 where, u64 word) {
-    if (!live || where < 0) return;
+  grid_stride(n, [&](i64 i) {
+    i64 where = scratch.where_at(i, n);
+    if (where < 0) return;
+    u64 word = __ldca(words + where / 2);
     if (word == marked(word, i)) words[where / 2] = with_state(word, TAKEN, values[i]);
     if (won) won[i] = word == marked(word, i);
   });

@@ -11,11 +11,19 @@ using Ranks = GridBitRanks<THREADS>;
 static_assert(Ranks::MAX_BLOCKS == MAX_BLOCKS);
 
 struct Tallies {
-  u64 has_frequent, missing, known, added, repeated, erased, holes, filled, round, zero_signs, nan_ones, nan_zeros;
+  u64 missing, known, added, repeated, erased, holes, filled, round, zero_signs, nan_ones, nan_zeros;
 };
 static_assert(sizeof(Tallies) <= RECORD_BYTES);
 
-struct Scratch { KS_FIELDS(hashing, Scratch) };
+struct Scratch {
+  KS_FIELDS(hashing, Scratch)
+
+  // Reads `where` in a grid-stride loop up to `n`, and starts to fetch it for a later round.
+  __device__ i64 where_at(i64 i, i64 n) const {
+    if (i64 later = i + 2 * threads_in_grid(); later < n) prefetch(where + later);
+    return where[i];
+  }
+};
 
 // Holds the header as the call found it. The call owns the marks from `clock + 1` to `clock + 1 + n`.
 struct Call {
@@ -23,32 +31,16 @@ struct Call {
   u64 seed;
   u32 clock;
   u32* barrier;
-  bool has_frequent;  // Some keys of a long batch are frequent.
 
   __device__ void sync() const { grid_sync(barrier); }
 };
-
-// Calls `visit(begin, end)` for the positions below `n`, letting a few scouts go ahead. They settle the frequent keys,
-// so that the others read those from their caches, where thousands would otherwise queue for an atomic on one address.
-template <class Visit> __device__ __forceinline__ void in_stages(const Call& call, i64 n, Visit visit) {
-  for (i64 begin = 0, end = call.has_frequent ? SCOUTS : n;; begin = end, end = n) {
-    visit(begin, end);
-    if (end == n) return;
-    call.sync();
-  }
-}
-
-// Works like `grid_stride_by_warp`, after the scouts.
-template <class Visit> __device__ __forceinline__ void after_scouts(const Call& call, i64 n, Visit visit) {
-  in_stages(call, n, [&](i64 begin, i64 end) { grid_stride_by_warp(begin, end, visit); });
-}
 
 // Works like `grid_stride_by_warp`, with AHEAD positions of a thread in flight. For each it calls `first(i)`, then
 // `second(i, that)`, and then `visit(i, i < end, both)`. A position past the end reads as the last one.
 template <int AHEAD, class Index, class First, class Second, class Visit>
 __device__ __forceinline__ void grid_stride_ahead(Index begin, Index end, First first, Second second, Visit visit) {
   const Index stride = threads_in_grid();
-  for (i64 start = begin + thread_in_grid() - lane_index(); start < end; start += AHEAD * stride) {
+  for (i64 start = begin + rank_in_grid() - lane_index(); start < end; start += AHEAD * stride) {
     // No sum of positions can overflow, even in 32 bits.
     const Index left = end - Index(start), lane = lane_index();
     auto position = [&](int k) { return Index(start) + min(k * stride + lane, left - 1); };
@@ -68,30 +60,48 @@ __device__ __forceinline__ void grid_stride_ahead(Index begin, Index end, First 
   }
 }
 
-// Calls `visit(position, position < n, tag, what its home slot has held)` with whole warps, after the scouts.
-template <bool BACKWARDS, class T, class Visit>
-__device__ __forceinline__ void for_each_key(const T& table, const Call& call, const typename T::Batch& batch,
-                                             Visit visit) {
-  auto position = [&](u32 turn) { return BACKWARDS ? u32(batch.size) - 1 - turn : turn; };
-  auto hash = [&](u32 turn) { return T::tag_of(batch[position(turn)], call.seed); };
-  auto look = [&](u32 turn, u64 tag) {
-    return batch.has(position(turn)) ? load_slot(table.slots.at + table.slots.home(tag)) : Slot{0, 0};
-  };
-  auto deliver = [&](u32 turn, bool live, u64 tag, Slot seen) { visit(position(turn), live, tag, seen); };
-  in_stages(call, batch.size, [&](u32 begin, u32 end) { grid_stride_ahead<CLAIM_AHEAD>(begin, end, hash, look, deliver); });
+// Says whether an earlier thread of the block has the same name, unless that is zero. It may miss one, but seldom for
+// a frequent name. The whole block calls, and a barrier must pass before it calls again.
+__device__ __forceinline__ bool is_overtaken(u32 name) {
+  __shared__ u32 names[THREADS], earliest[2 * THREADS];
+  names[threadIdx.x] = name, earliest[threadIdx.x] = earliest[THREADS + threadIdx.x] = THREADS;
+  __syncthreads();
+  u32* rival = earliest + __umulhi(name * 0x9e3779b1u, 2 * THREADS);
+  if (name) atomicMin(rival, threadIdx.x);
+  __syncthreads();
+  return name && *rival < threadIdx.x && names[*rival] == name;
 }
 
-// Says whether an earlier thread of the block is live and has the same tag; it may miss one, but seldom for a frequent
-// tag. The whole block calls, once.
-__device__ __forceinline__ bool is_overtaken(u64 tag, bool live) {
-  __shared__ u64 tags[THREADS];
-  __shared__ u32 earliest[2 * THREADS];
-  tags[threadIdx.x] = tag, earliest[threadIdx.x] = earliest[THREADS + threadIdx.x] = THREADS;
-  __syncthreads();
-  u32* rival = earliest + (tag >> 20) % (2 * THREADS);
-  if (live) atomicMin(rival, threadIdx.x);
-  __syncthreads();
-  return *rival < threadIdx.x && tags[*rival] == tag;
+// Works like `grid_stride_by_warp`, but in the first round a block sends one scout for each `name_of(i)` ahead of the
+// others. Those then read from their cache what the scout has settled, where thousands would otherwise queue for an
+// atomic on one address. A visit that is not live may be for any position.
+template <class Name, class Visit> __device__ __forceinline__ void after_scouts(u32 n, Name name_of, Visit visit) {
+  u32 i = rank_in_grid();
+  bool is_late = is_overtaken(i < n ? name_of(i) : 0), live = i < n && !is_late;
+#pragma unroll 1
+  for (bool again = __syncthreads_or(is_late);;) {
+    visit(i, live);
+    __syncwarp();
+    if (again) {
+      __syncthreads();
+      again = false, live = is_late;
+    } else {
+      if (i - lane_index() + threads_in_grid() >= n) return;
+      i += u32(threads_in_grid()), live = i < n;
+    }
+  }
+}
+
+// Calls `visit(position, live, tag)` with whole warps, after the scouts. The tag means nothing unless it is live.
+template <bool BACKWARDS, class T, class Visit>
+__device__ __forceinline__ void for_each_key(const Call& call, const typename T::Batch& batch, Visit visit) {
+  auto position = [&](u32 turn) { return BACKWARDS ? u32(batch.size) - 1 - turn : turn; };
+  auto tag_at = [&](u32 turn) { return T::tag_of(batch[position(turn)], call.seed); };
+  auto name_of = [&](u32 turn) { return batch.has(position(turn)) ? u32(tag_at(turn) >> 32) : 0; };
+  after_scouts(batch.size, name_of, [&](u32 turn, bool live) {
+    batch.prefetch_key(position(turn + u32(threads_in_grid())));
+    visit(position(turn), live, live ? tag_at(turn) : 0);
+  });
 }
 
 // Once this returns, the header may be written. Marks start over when the clock would wrap, every 2^32 keys. A short
@@ -99,28 +109,22 @@ __device__ __forceinline__ bool is_overtaken(u64 tag, bool live) {
 template <class T>
 __device__ __forceinline__ Call begin_call(const T& table, const typename T::Batch& batch, const Scratch& scratch) {
   Header* header = table.header;
-  i64 n = batch.size;
+  i64 n = batch.size, own = rank_in_grid();
+  batch.prefetch_key(own);
   pdl_wait();
   pdl_launch_dependents();
-  batch.prefetch_key(thread_in_grid());
-  Call call = {i64(header->count), header->seed, header->clock, &header->barrier, false};
-  if (thread_in_grid() == 0) *scratch.tallies = {};
-  if (n > 16 * SCOUTS && blockIdx.x == 0) {
-    i64 i = threadIdx.x * (n / THREADS);
-    int repeats = __syncthreads_count(is_overtaken(T::tag_of(batch[i], call.seed), true));
-    if (threadIdx.x == 0) scratch.tallies->has_frequent = repeats > 2;
-  } else if (n <= threads_in_grid() && thread_in_grid() < n) {
-    prefetch(table.slots.at + table.slots.home(T::tag_of(batch[thread_in_grid()], call.seed)));
-  }
+  Call call = {i64(header->count), header->seed, header->clock, &header->barrier};
+  if (own == 0) *scratch.tallies = {};
   if constexpr (T::IN_ROWS) grid_stride(ceil_div<i64>(n, WARP), [&](i64 word) { scratch.firsts[word] = 0; });
   if (T::VALUES && !T::COMPACT && call.clock + n + 1 > 0xffffffffll) {
     i64 cells = T::IN_ROWS ? table.rows : table.slots.size + SPARE_SLOTS;
     grid_stride(cells, [&](i64 cell) { *table.mark_of(cell) = 0; });
     call.clock = 0;
   }
-  call.sync();
-  call.has_frequent = n > 16 * SCOUTS && scratch.tallies->has_frequent;
-  if (T::VALUES && thread_in_grid() == 0) header->clock = call.clock + u32(n) + 1;
+  u32 arrival = grid_arrive(call.barrier);
+  if (n <= threads_in_grid() && own < n) prefetch(table.slots.at + table.slots.home(T::tag_of(batch[own], call.seed)));
+  grid_wait(call.barrier, arrival);
+  if (T::VALUES && own == 0) header->clock = call.clock + u32(n) + 1;
   return call;
 }
 

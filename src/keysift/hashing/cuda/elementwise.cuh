@@ -17,7 +17,7 @@ __device__ __forceinline__ void for_each_element(i64 n, const Source<typename T:
     });
   } else {
     i64 warps = threads_in_grid() / WARP, pieces = n * PIECES, span = min(ceil_div(pieces, warps), i64(WARP));
-    for (i64 first = thread_in_grid() / WARP * span; first < pieces; first += warps * span) {
+    for (i64 first = rank_in_grid() / WARP * span; first < pieces; first += warps * span) {
       i64 own = first + lane_index(), picked = lane_index() < span && own < pieces ? pick(own / PIECES) : NONE;
       if (picked >= 0 && values.index_bits) {
         i64 begin = own % PIECES * COLUMNS_PER_WARP, end = min(begin + COLUMNS_PER_WARP, WIDTH);
@@ -80,7 +80,7 @@ __device__ __forceinline__ void add_halves(const T& table, const Call& call, con
   if constexpr (T::IN_ROWS) {
     claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) { scratch.where[i] = cell, row_of[i] = 0; });
     call.sync();
-    after_scouts(call, n, [&](i64 i, bool live) {
+    after_scouts(n, [&](u32 i) { return scratch.where[i] + 1; }, [&](i64 i, bool live) {
       if (!live) return;
       u32 owner = owners[i] = scratch.where[i] == NONE ? i : owner_of(table, call, scratch.where[i], i);
       if (owner != i && !__ldca(row_of + owner) && !atomicCAS(row_of + owner, 0u, 1u))

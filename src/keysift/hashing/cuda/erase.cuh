@@ -13,7 +13,8 @@ __device__ __forceinline__ void walk_cluster(const Slots& slots, i64 slot, int b
     Slot entries[WALK_AHEAD];
     u32 taken = 0, dooms = 0;
 #pragma unroll
-    for (int k = 0; k < WALK_AHEAD; ++k) entries[k] = slots.at[min(slots.step(slot, k * by), slots.size + SPARE_SLOTS - 1)];
+    for (int k = 0; k < WALK_AHEAD; ++k)
+      entries[k] = slots.at[min(slots.step(slot, k * by), slots.size + SPARE_SLOTS - 1)];
 #pragma unroll
     for (int k = 0; k < WALK_AHEAD; ++k) {
       taken += taken == k && entries[k].tag;
@@ -29,7 +30,8 @@ __device__ __forceinline__ void walk_cluster(const Slots& slots, i64 slot, int b
 template <class Slots, class Doomed>
 __device__ __forceinline__ i64 cluster_led_by(const Slots& slots, i64 slot, Doomed doomed) {
   bool leads = true;
-  if (slot < slots.size) walk_cluster(slots, slots.step(slot, -1), -1, doomed, [&](i64, Slot, bool goes) { return leads = !goes; });
+  auto survives = [&](i64, Slot, bool goes) { return leads = !goes; };
+  if (slot < slots.size) walk_cluster(slots, slots.step(slot, -1), -1, doomed, survives);
   return leads ? slot : NONE;
 }
 
@@ -58,22 +60,35 @@ __device__ __forceinline__ void close_cluster(const Slots& slots, i64 first, Doo
 // slot by its row, which no other slot names before or after.
 template <class T>
 __device__ __forceinline__ void fill_holes(const T& table, const Call& call, i64 count, const i64* holes, u64* filled) {
-  grid_stride(call.count - count, [&](i64 past) {
-    i64 row = count + past;
-    typename T::Value* value = table.value_in(row);
-    if (*table.mark_of(row) <= call.clock) {
-      i64 hole = holes[atomicAdd(filled, 1ull)];
+  constexpr int AHEAD = T::VALUES < MOVE_AHEAD ? 1 : MOVE_AHEAD;
+  grid_stride_by_warp(count, call.count, [&](i64 row, bool live) {
+    i64 hole = NONE;
+    if (live && *table.mark_of(row) <= call.clock) {
+      hole = holes[atomicAdd(filled, 1ull)];
       Found entry = table.slots.find(T::tag_of(table.key_in(row), call.seed),
                                      [&](u64 payload) { return row_of_payload(payload) == row; });
       table.slots.at[entry.slot].payload = payload_of_row(hole);
       table.store_key(hole, table.key_in(row));
-      for (int k = 0; k < T::VALUES; ++k) table.value_in(hole)[k] = value[k];
     }
-    for (int k = 0; k < T::VALUES; ++k) value[k] = 0;
+    // The warp moves the values of its rows together.
+    typename T::Value* values = table.value_in(row - lane_index());
+    const i64 length = min(call.count - (row - lane_index()), i64(WARP)) * T::VALUES;
+    for (i64 first = lane_index(); first - lane_index() < length; first += AHEAD * WARP) {
+      typename T::Value held[AHEAD];
+#pragma unroll
+      for (int k = 0; k < AHEAD; ++k) held[k] = first + k * WARP < length ? values[first + k * WARP] : 0;
+#pragma unroll
+      for (int k = 0; k < AHEAD; ++k) {
+        i64 element = first + k * WARP, target = __shfl_sync(ALL_LANES, hole, int(element / T::VALUES % WARP));
+        if (element >= length) continue;
+        if (target != NONE) table.value_in(target)[element % T::VALUES] = held[k];
+        values[element] = 0;
+      }
+    }
   });
 }
 
-// `where` first holds the slot of each key at one of its positions, and then the first doomed slot of each cluster.
+// Each thread lists in `where` the slots that it has doomed, and then keeps those that are the first of a cluster.
 template <class T>
 __device__ __forceinline__ void erase_directly(const T& table, const Call& call, const typename T::Batch& batch,
                                                const Scratch& scratch) {
@@ -88,15 +103,19 @@ __device__ __forceinline__ void erase_directly(const T& table, const Call& call,
     else return atomicExch(table.mark_of(cell_at(slot)), doom) != doom;
   };
 
-  after_scouts(call, batch.size, [&](i64 i, bool live) {
-    if (!live) return;
-    i64 slot = batch.has(i) ? table.find(batch[i], T::tag_of(batch[i], call.seed)).slot : NONE;
-    if (slot != NONE && (doomed(slot) || !dooms(slot))) slot = NONE;
-    if (slot != NONE && batch.size <= threads_in_grid()) {
+  auto listed = [&](u32 k) -> i64& { return scratch.where[rank_in_grid() + k * threads_in_grid()]; };
+  auto for_each_listed = [&](auto visit) {
+    for (u32 k = 0; __any_sync(ALL_LANES, k < erased); ++k)
+      if (k < erased) visit(listed(k));
+  };
+
+  for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
+    i64 slot = live && batch.has(i) ? table.find(batch[i], tag).slot : NONE;
+    if (slot == NONE || doomed(slot)) return;
+    if (batch.size <= threads_in_grid()) {
       for (int by = -ERASE_AHEAD; by <= ERASE_AHEAD; by += 4) prefetch(table.slots.at + table.slots.step(slot, by));
     }
-    scratch.where[i] = slot;
-    erased += slot != NONE;
+    if (dooms(slot)) listed(erased++) = slot;
   });
   add_block_sum(&scratch.tallies->erased, erased);
   call.sync();
@@ -104,15 +123,13 @@ __device__ __forceinline__ void erase_directly(const T& table, const Call& call,
   if (count == call.count) return;
   if (thread_in_grid() == 0) table.header->count = count;
 
-  grid_stride(batch.size, [&](i64 i) {
-    i64 slot = scratch.where[i];
-    if (slot == NONE) return;
+  for_each_listed([&](i64& slot) {
     if (T::IN_ROWS && cell_at(slot) < count) holes[atomicAdd(&scratch.tallies->holes, 1ull)] = cell_at(slot);
-    scratch.where[i] = cluster_led_by(table.slots, slot, doomed);
+    slot = cluster_led_by(table.slots, slot, doomed);
   });
   call.sync();
-  grid_stride(batch.size, [&](i64 i) {
-    if (scratch.where[i] != NONE) close_cluster(table.slots, scratch.where[i], doomed);
+  for_each_listed([&](i64 slot) {
+    if (slot != NONE) close_cluster(table.slots, slot, doomed);
   });
   if constexpr (T::IN_ROWS) {
     call.sync();

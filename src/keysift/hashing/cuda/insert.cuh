@@ -7,22 +7,16 @@
 namespace ks::hashing {
 
 // Does LAST where a value and its mark are one word, so that an atomic maximum keeps the last. It takes one pass, from
-// the end so that losers seldom need an atomic. It needs no scouts: in the first round, a block sends just one thread
-// for each frequent key.
+// the end so that losers seldom need an atomic.
 template <class T>
 __device__ __forceinline__ void overwrite(const T& table, const Call& call, const typename T::Batch& batch,
                                           const Source<typename T::Value>& values, u8* won, const Scratch& scratch) {
   i64 n = batch.size;
-  i64 first = n - 1 - thread_in_grid();
-  bool starts = first >= 0 && batch.has(first);
-  i64 skipped = is_overtaken(starts ? T::tag_of(batch[first], call.seed) : 0, starts) ? first : NONE;
   u32 added = 0;
-  grid_stride(n, [&](i64 turn) {
-    i64 i = n - 1 - turn;
-    batch.prefetch_key(i - threads_in_grid());
-    if (i == skipped || !batch.has(i)) return;
+  for_each_key<true, T>(call, batch, [&](i64 i, bool live, u64 tag) {
+    if (!live || !batch.has(i)) return;
     u64 mine = u64(mark_for<LAST>(call, i, n)) << 32 | values[i];
-    Claimed claimed = table.slots.claim(T::tag_of(batch[i], call.seed), mine);
+    Claimed claimed = table.slots.claim(tag, mine);
     if (claimed.payload < mine) red_max(&table.slots.at[claimed.slot].payload, mine);
     added += claimed.fresh;
     if (won) scratch.where[i] = claimed.slot;
@@ -30,9 +24,8 @@ __device__ __forceinline__ void overwrite(const T& table, const Call& call, cons
   add_block_sum(&table.header->count, added);
   if (!won) return;
   call.sync();
-  grid_stride(n, [&](i64 turn) {
-    i64 i = n - 1 - turn;
-    won[i] = i != skipped && batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n);
+  grid_stride(n, [&](i64 i) {
+    won[i] = batch.has(i) && *table.mark_of(scratch.where[i]) == mark_for<LAST>(call, i, n);
   });
 }
 
@@ -70,9 +63,10 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   }
 
   auto for_each_challenger = [&](auto visit) {
-    after_scouts(call, n, [&](i64 turn, bool live) {
-      i64 i = REDUCE == LAST ? n - 1 - turn : turn, where = live ? scratch.where[i] : NONE;
-      if (where >= 0 && where % 2 == 0) visit(i, where / 2);
+    auto position = [&](u32 turn) { return REDUCE == LAST ? n - 1 - turn : turn; };
+    after_scouts(n, [&](u32 turn) { return scratch.where[position(turn)] + 2; }, [&](u32 turn, bool live) {
+      i64 where = live ? scratch.where[position(turn)] : NONE;
+      if (where >= 0 && where % 2 == 0) visit(position(turn), where / 2);
     });
     call.sync();
   };

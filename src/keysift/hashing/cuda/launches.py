@@ -39,13 +39,19 @@ def source_of(array: DeviceArray | None, bits: Scalar) -> Source:
     return Source(data=array, index_bits=-1 if array and array.size > 1 else 0, bits=bits)
 
 
-def reserve_scratch(plan: Plan, n: int, fixed: bool, where: Pointer, seen: Pointer = None) -> Scratch:
+def reserve_ranks(plan: Plan, n: int) -> Address:
+    """Reserves what `GridBitRanks` needs for `n` bits."""
+    return plan.scratch(4 * MAX_BLOCKS + 8 * ceil_div(n, 32))
+
+
+def reserve_scratch(plan: Plan, n: int, fixed: bool, in_rows: bool, where: Pointer, seen: Pointer = None) -> Scratch:
     """`where` and `seen` take 8 bytes a key each. A fixed table needs both, and gets those that the caller lacks."""
     words, accepted = ceil_div(n, 32), None
     if fixed:
         where, seen, accepted = where or plan.scratch(8 * n), seen or plan.scratch(8 * n), plan.scratch(n)
-    tallies, firsts, ranks = plan.scratch(RECORD_BYTES), plan.scratch(4 * words), plan.scratch(4 * (MAX_BLOCKS + words))
-    return Scratch(tallies=tallies, where=where, firsts=firsts, ranks=ranks, seen=seen, accepted=accepted)
+    tallies, firsts, ranks = plan.scratch(RECORD_BYTES), plan.scratch(4 * words), reserve_ranks(plan, n)
+    links = plan.scratch(4 * n) if in_rows else None
+    return Scratch(tallies=tallies, where=where, firsts=firsts, ranks=ranks, seen=seen, accepted=accepted, links=links)
 
 
 def launch_cooperative(
@@ -56,7 +62,8 @@ def launch_cooperative(
     Any other first clears the record that holds the `barrier`, if that is in the workspace.
     """
     (kernel,) = plan.gpu.load(f"hashing/cuda/{file}", name)
-    blocks = min(ceil_div(work, THREADS), kernel.resident_blocks(THREADS), MAX_BLOCKS)
+    spread = min(ceil_div(work, tuning.SPREAD_WORK), plan.gpu.multiprocessors) if work > THREADS else 0
+    blocks = min(max(ceil_div(work, THREADS), spread), kernel.resident_blocks(THREADS), MAX_BLOCKS)
     size = min(blocks, tuning.MAX_CLUSTER)
     may_cluster = size > 1 and work <= tuning.CLUSTER_WORK and plan.gpu.arch >= 90
     if blocks <= 1 or (may_cluster and kernel.resident_blocks(THREADS, 0, size)):

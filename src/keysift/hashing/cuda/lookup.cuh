@@ -1,5 +1,6 @@
 // Lookup by linear probing. Nothing writes the table meanwhile, and each output element has one writer.
 #pragma once
+#include "cuda/include/sync.cuh"
 #include "hashing/cuda/table.cuh"
 
 namespace ks::hashing {
@@ -15,6 +16,8 @@ __global__ void __launch_bounds__(PLAIN_THREADS) lookup(const LookupArguments<T>
   using Value = typename T::Value;
   Value* values = arguments.values;
   i64 i = thread_in_grid();
+  pdl_wait();
+  pdl_launch_dependents();
   Found entry = {NONE, 0};
   if (i < batch.size && batch.has(i))
     entry = table.template find<FROZEN>(batch[i], T::tag_of(batch[i], table.header->seed));

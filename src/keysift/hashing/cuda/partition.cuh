@@ -16,9 +16,37 @@ struct Job {
 };
 static_assert(sizeof(Job) <= RECORD_BYTES);
 
+// Views memory as `size` records. A word that would spoil the alignment of the others lies in an array of its own.
+template <class R> struct Records {
+  static constexpr int HEAD = R::WORDS >= 4 ? 4 : R::WORDS >= 2 ? 2 : 1;
+  using Head = Pack<u32, HEAD>;
+  Head* heads;
+  u32* tails;
+
+  __device__ Records(void* memory, i64 size)
+      : heads(static_cast<Head*>(memory)), tails(reinterpret_cast<u32*>(heads + size)) {}
+
+  template <class Index> __device__ __forceinline__ R load(Index i) const {
+    R record;
+    Head head = heads[i];
+#pragma unroll
+    for (int k = 0; k < R::WORDS; ++k) record.words[k] = k < HEAD ? head.at[k % HEAD] : tails[i];
+    return record;
+  }
+
+  template <class Index> __device__ __forceinline__ void store(Index i, const R& record) const {
+    Head head;
+#pragma unroll
+    for (int k = 0; k < HEAD; ++k) head.at[k] = record.words[k];
+    heads[i] = head;
+    if constexpr (R::WORDS > HEAD) tails[i] = record.words[HEAD];
+  }
+};
+
 struct Bins {
   KS_FIELDS(hashing, Bins)
 
+  template <class R> __device__ Records<R> as() const { return {records, size * room}; }
   __device__ bool overflowed(u32 bin) const { return cursors[bin] > room; }
   __device__ u32 length_of(u32 bin) const { return overflowed(bin) ? 0 : cursors[bin]; }
 };
@@ -33,11 +61,11 @@ struct Partition {
   }
 };
 
-// A record has as many 32-bit words as it needs of a key's code, a value and a position. It is copied in units of UNIT words.
+// A record has as many 32-bit words as it needs of a key's code, a value and a position.
 template <int KEY, int VALUE, int POSITION> struct Record {
-  static constexpr int WORDS = KEY + VALUE + POSITION, UNIT = WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
+  static constexpr int WORDS = KEY + VALUE + POSITION;
   static constexpr bool HAS_VALUE = VALUE;
-  alignas(4 * UNIT) u32 words[WORDS];
+  u32 words[WORDS];
 
   static __device__ __forceinline__ Record of(u64 key, u64 value, u32 position) {
     Record record;
@@ -56,18 +84,28 @@ template <int KEY, int VALUE, int POSITION> struct Record {
 };
 
 // Says whether a sample of the batch is mostly unmasked, nearly free of repeats, and not in runs. If not, direct access
-// is cheaper, since keys come back while they are cached. A whole block of BLOCK threads calls.
+// is cheaper, since keys come back while they are cached. A whole block of BLOCK threads calls, and each takes a few
+// adjacent keys. Repeats meet in a table without probing, which misses few of them.
 template <class T, int BLOCK> __device__ __forceinline__ bool suits_bulk(const typename T::Batch& batch, u64 seed) {
-  constexpr int SIZE = 4 * BLOCK;
+  constexpr u32 SIZE = 2 * BULK_SAMPLES, EACH = BULK_SAMPLES / BLOCK;
   __shared__ u32 seen[SIZE];
-  i64 stride = (batch.size - 1) / BLOCK, i = threadIdx.x * stride + __umulhi(u32(mix(threadIdx.x)), u32(stride));
-  u32 print = u32(T::tag_of(batch[i], seed) >> 32) | 1u << 31, entry = print, other = 0;
-  bool active = batch.has(i), in_run = T::same_key(batch[i], batch[i + 1]);
-  for (int k = threadIdx.x; k < SIZE; k += BLOCK) seen[k] = 0;
-  if (__syncthreads_count(active && !in_run) < BLOCK * 2 / 3) return false;
-  if (active)
-    while ((other = atomicCAS(seen + entry++ % SIZE, 0u, print)) && other != print) {}
-  return __syncthreads_count(other != 0) <= BLOCK / 64;
+  const u32 stride = (batch.size - EACH) / BLOCK;
+  const u32 first = threadIdx.x * stride + __umulhi(u32(mix(threadIdx.x)), stride);
+  u32 prints[EACH], repeats = 0, repeated = 0;
+#pragma unroll
+  for (u32 k = 0; k < EACH; ++k) prints[k] = u32(T::tag_of(batch[first + k], seed) >> 32) | 1u << 31;
+  const bool counts = batch.has(first) && prints[0] != prints[1];
+  for (u32 k = threadIdx.x; k < SIZE; k += BLOCK) seen[k] = 0;
+  if (__syncthreads_count(counts) < BLOCK * 2 / 3) return false;
+#pragma unroll
+  for (u32 k = 0; k < EACH; ++k) {
+    if (k && prints[k] == prints[k - 1]) continue;
+    if (batch.has(first + k) && atomicExch(seen + prints[k] % SIZE, prints[k]) == prints[k]) repeats |= 1 << k;
+  }
+  if (__syncthreads_count(repeats) > BULK_SAMPLES / 64) return false;
+#pragma unroll
+  for (u32 k = 0; k < EACH; ++k) repeated += repeats >> k & 1 && atomicExch(seen + prints[k] % SIZE, 0u);
+  return __syncthreads_count(repeated) <= BULK_REPEATED_SAMPLES;
 }
 
 template <class T> struct PartitionArguments { KS_FIELDS(hashing, PartitionArguments) };
@@ -80,12 +118,10 @@ __global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_const
   const Partition& partition = arguments.partition;
   const Bins &groups = partition.groups, &to = SECOND ? partition.regions : groups;
   const auto& batch = arguments.batch;
-  using Unit = Pack<u32, R::UNIT>;
-  constexpr u32 TILE = ITEMS * THREADS, UNITS = R::WORDS / R::UNIT, DROPPED = ~0u;
+  constexpr u32 TILE = ITEMS * THREADS, DROPPED = ~0u;
   static_assert(TILE <= 1 << 16 && BINS * THREADS < 1 << 16, "a record's bin and its rank there share a word");
   __shared__ u32 starts[BINS * THREADS], offsets[BINS * THREADS], partial[WARP];
-  R* staged = dynamic_shared<R>();
-  u16* staged_bins = reinterpret_cast<u16*>(staged + TILE);
+  const Records<R> staged(dynamic_shared<uint4>(), TILE);
   pdl_wait();
   pdl_launch_dependents();
   if (!partition.job->chosen) return;
@@ -98,6 +134,10 @@ __global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_const
     u32 group = SECOND ? tile / tiles_of_group : 0, first_bin = group << shift;
     u32 begin = (tile - group * tiles_of_group) * TILE, end = SECOND ? groups.length_of(group) : batch.size;
     if (begin >= end) continue;
+    auto bin_of = [&](const R& record) {
+      u32 region = partition.region_of(T::tag_of_code(record.code(), seed));
+      return SECOND ? region - first_bin : region >> shift;
+    };
 
     // All loads come before any use, so that they are in flight together.
     u32 length = min(end - begin, TILE), places[ITEMS], masked_out = 0;
@@ -105,7 +145,7 @@ __global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_const
 #pragma unroll
     for (int k = 0; k < ITEMS; ++k) {
       u32 i = begin + min(k * THREADS + threadIdx.x, length - 1);
-      if (SECOND) records[k] = static_cast<const R*>(groups.records)[group * groups.room + i];
+      if (SECOND) records[k] = groups.as<R>().load(group * groups.room + i);
       else records[k] = R::of(T::word_of(batch[i], 0), R::HAS_VALUE ? arguments.values[i] : 0, i);
     }
     if (!SECOND && mask) {
@@ -119,7 +159,7 @@ __global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_const
     for (int k = 0; k < ITEMS; ++k) {
       if (!SECOND) records[k] = R::of(T::code_of(records[k].code(), seed), records[k].value(), records[k].position());
       u64 tag = T::tag_of_code(records[k].code(), seed);
-      u32 bin = SECOND ? partition.region_of(tag) - first_bin : partition.region_of(tag) >> shift;
+      u32 bin = bin_of(records[k]);
       bool live = k * THREADS + threadIdx.x < length && !(masked_out >> k & 1);
       if (!SECOND && !T::COMPACT && Slots::is_spare(tag)) partition.job->any_left = 1, live = false;
       places[k] = live ? bin << 16 | atomicAdd(starts + bin, 1u) : DROPPED;
@@ -138,21 +178,18 @@ __global__ void __launch_bounds__(THREADS, 2) radix_partition(const __grid_const
     for (int b = 0; b < BINS; ++b) starts[b * THREADS + threadIdx.x] += scanned.before;
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < ITEMS; ++k) {
-      if (places[k] == DROPPED) continue;
-      u32 bin = places[k] >> 16, j = starts[bin] + (places[k] & 0xffff);
-      staged[j] = records[k], staged_bins[j] = bin;
-    }
+    for (int k = 0; k < ITEMS; ++k)
+      if (places[k] != DROPPED) staged.store(starts[places[k] >> 16] + (places[k] & 0xffff), records[k]);
 #pragma unroll
     for (int b = 0; b < BINS; ++b) offsets[b * THREADS + threadIdx.x] = runs[b] - starts[b * THREADS + threadIdx.x];
     __syncthreads();
 
     bool overflows = false;
-    Unit* target = static_cast<Unit*>(to.records) + u64(first_bin) * room * UNITS;
 #pragma unroll 4
-    for (u32 unit = threadIdx.x; unit < scanned.total * UNITS; unit += THREADS) {
-      u32 j = unit / UNITS, bin = staged_bins[j], at = offsets[bin] + j;
-      if (at < room) target[u64(bin * room + at) * UNITS + unit % UNITS] = reinterpret_cast<Unit*>(staged)[unit];
+    for (u32 j = threadIdx.x; j < scanned.total; j += THREADS) {
+      R record = staged.load(j);
+      u32 bin = bin_of(record), at = offsets[bin] + j;
+      if (at < room) to.as<R>().store(u64(first_bin + bin) * room + at, record);
       overflows |= at >= room;
     }
     if (overflows) partition.job->any_left = 1;

@@ -34,8 +34,8 @@ def reserve_bins(plan: Plan, n: int, regions: int, record: Record, budget: float
     """Returns bins within `budget` bytes if there are any. They begin `at_least` bytes, with those of the groups."""
     shift, size = ((regions - 1).bit_length() + 1) // 2, 4 * sum(record)
     groups = ceil_div(regions, 1 << shift)
-    # Distinct keys stay within six standard deviations of the mean.
-    of_group, of_region = (mean + 6 * math.sqrt(mean) for mean in (n * 2**shift / regions, n / regions))
+    # Distinct keys stay within five standard deviations of the mean.
+    of_group, of_region = (mean + 5 * math.sqrt(mean) for mean in (n * 2**shift / regions, n / regions))
     stretch = min(tuning.BIN_STRETCH, budget / (size * (groups * (of_group + 8) + regions * (of_region + 8))))
     if stretch < 1 or n >= 2**31 or regions > tuning.MAX_BINS**2:
         return None
@@ -48,7 +48,7 @@ def reserve_bins(plan: Plan, n: int, regions: int, record: Record, budget: float
 
 
 def plan_partition(plan: Plan, kind: str, record: Record, arguments: PartitionArguments) -> None:
-    groups, items, staged = arguments.partition.groups, tuning.PARTITION_ITEMS[sum(record)], 4 * sum(record) + 2
+    groups, items, staged = arguments.partition.groups, tuning.PARTITION_ITEMS[sum(record)], 4 * sum(record)
     while items * THREADS * staged + 9 * tuning.MAX_BINS > plan.gpu.max_shared:
         items //= 2
     tile = items * THREADS

@@ -43,7 +43,7 @@ def plan_lookup(
     arguments = structs.LookupArguments(
         table=table, batch=batch, missing=source_of(default, bits), missing_per_key=per_key, values=values, found=found
     )
-    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS)
+    plan.launch(kernel, arguments, ceil_div(batch.size, PLAIN_THREADS), PLAIN_THREADS, pdl=True)
 
 
 def plan_decode(plan: Plan, geometry: Geometry, state: DeviceArray, ids: DeviceArray, keys: DeviceArray) -> None:
@@ -63,7 +63,7 @@ def plan_assign_ids(
     record, outputs = Record.of(schema, has_position=True), (where, ids, new)
     if _plan_bulk(plan, options.geometry, table_type(schema), "ASSIGN_IDS", record, table, batch, NO_VALUES, outputs):
         return
-    scratch = reserve_scratch(plan, batch.size, options.geometry.fixed, where)
+    scratch = reserve_scratch(plan, batch.size, options.geometry.fixed, True, where)
     arguments = structs.AssignIdsArguments(table=table, batch=batch, scratch=scratch, ids=ids, is_new=new)
     launch_cooperative(plan, "assign_ids.cuh", f"assign_ids<{table_type(schema)}>", arguments, batch.size)
 
@@ -86,7 +86,7 @@ def plan_insert(
     adds_at_once = reduce == "sum" and not (schema.in_rows or adds_halves)
     where = None if overwrites or adds_at_once else plan.scratch(8 * n)
     seen = plan.scratch(8 * n) if adds_halves or (compares and schema.value_width > 1) else None
-    scratch = reserve_scratch(plan, n, geometry.fixed, where, seen)
+    scratch = reserve_scratch(plan, n, geometry.fixed, schema.in_rows, where, seen)
     if adds_halves:  # In rows, only the keys that repeat need sums.
         sums = plan.scratch(4 * schema.value_width * min(n // 2, geometry.rows)) if schema.in_rows else seen
         scratch = scratch._replace(sums=sums)
@@ -109,15 +109,16 @@ def _plan_bulk(
     is_long = n >= table_bytes // bytes_per_key + tuning.BULK_KEYS_PER_SM * gpu.multiprocessors
     if ids:  # A batch that is longer than the table is not mostly new.
         suits = not schema.wide and n <= geometry.slots and table_bytes > gpu.l2_bytes
-    else:
-        suits = not schema.in_rows and table_bytes > gpu.l2_bytes // 4
+    else:  # While the table stays in the cache, a write that can be done in one pass gains nothing.
+        is_one_pass = reduce == "SUM" or (reduce == "LAST" and schema.packed) or (schema.compact and not erases)
+        suits = not schema.in_rows and table_bytes > gpu.l2_bytes // (1 if is_one_pass else 4)
     if not (suits and is_long):
         return False
     # The first and last kernels borrow the memory of the bins.
     partition = reserve_bins(plan, n, geometry.regions, record, budget=tuning.BIN_BYTES_PER_KEY * n, at_least=17 * n)
     if partition is None or (memory := partition.groups.records) is None:
         return False
-    scratch = reserve_scratch(plan, n, geometry.fixed and not erases, where or memory, memory + 8 * n)
+    scratch = reserve_scratch(plan, n, geometry.fixed and not erases, bool(ids), where or memory, memory + 8 * n)
     arguments = structs.BulkArguments(
         table=table, batch=batch, scratch=scratch._replace(sums=scratch.seen), values=values, partition=partition,
         left=memory + 16 * n, only_if_empty=int(table_bytes <= gpu.l2_bytes and not erases), ids=ids, is_new=new,
@@ -136,7 +137,7 @@ def _plan_bulk(
 def _plan_fold(plan: Plan, geometry: Geometry, kind: str, table: Table, batch: Batch, values: Source) -> None:
     schema, n = geometry.schema, batch.size
     cells, positions = plan.scratch(8 * n), plan.scratch(4 * n)
-    scratch = reserve_scratch(plan, n, geometry.fixed, cells)
+    scratch = reserve_scratch(plan, n, geometry.fixed, schema.in_rows, cells)
     arguments = structs.FoldArguments(table=table, batch=batch, scratch=scratch, values=values, positions=positions)
     launch_cooperative(plan, "fold.cuh", f"locate<{table_type(schema)}>", arguments, n)
     source, target = SortColumns(keys=cells, payloads=None), SortColumns(keys=cells, payloads=positions)
@@ -149,7 +150,9 @@ def plan_erase(plan: Plan, geometry: Geometry, state: DeviceArray, keys: DeviceA
     schema, table, batch = unpack(geometry, state, keys, mask)
     kind, n = table_type(schema), batch.size
     if not _plan_bulk(plan, geometry, kind, "ERASE", Record.of(schema), table, batch, NO_VALUES):
-        scratch = reserve_scratch(plan, n, False, plan.scratch(8 * n), plan.scratch(8 * n) if schema.in_rows else None)
+        scratch = reserve_scratch(
+            plan, n, False, False, plan.scratch(8 * n), plan.scratch(8 * n) if schema.in_rows else None
+        )
         arguments = structs.EraseArguments(table=table, batch=batch, scratch=scratch)
         launch_cooperative(plan, "erase.cuh", f"erase<{kind}>", arguments, n)
 

@@ -4,8 +4,8 @@
 
 namespace ks::hashing {
 
-// A block of BUILDERS threads takes one region after another. It calls `begin(region)`, then `first(record)` for each
-// record, and after a barrier `second(for_each)` if `first` gave a slot for any; `for_each` visits those records.
+// A block of BUILDERS threads takes one region after another. It calls `begin(region)`, then `first(record, live)` with
+// whole warps, and after a barrier `second(for_each)` if `first` gave any slot; `for_each` visits those records.
 // A long bin goes through those two steps in several turns. Barriers follow `begin` and precede `end(region)`.
 template <class R, class Begin, class First, class Second, class End>
 __device__ __forceinline__ void for_each_region(const Bins& regions, Begin begin, First first, Second second, End end) {
@@ -13,12 +13,12 @@ __device__ __forceinline__ void for_each_region(const Bins& regions, Begin begin
   for (u32 region = blockIdx.x; region < regions.size; region += gridDim.x) {
     u32 length = regions.length_of(region);
     if (!length) continue;
-    const R* records = static_cast<const R*>(regions.records) + region * regions.room;
     R ahead[AHEAD] = {};
     auto load_from = [&](u32 start) {
 #pragma unroll
       for (int k = 0; k < AHEAD; ++k)
-        if (u32 j = start + k * BUILDERS + threadIdx.x; j < length) ahead[k] = records[j];
+        if (u32 j = start + k * BUILDERS + threadIdx.x; j < length)
+          ahead[k] = regions.as<R>().load(region * regions.room + j);
     };
     load_from(0);
     begin(region);
@@ -27,8 +27,8 @@ __device__ __forceinline__ void for_each_region(const Bins& regions, Begin begin
       int slots[AHEAD], all = NONE;
 #pragma unroll
       for (int k = 0; k < AHEAD; ++k) {
-        all &= slots[k] = start + k * BUILDERS + threadIdx.x < length ? first(ahead[k]) : NONE;
-        __syncwarp();
+        u32 j = start + k * BUILDERS + threadIdx.x;
+        all &= slots[k] = j - lane_index() < length ? first(ahead[k], j < length) : NONE;
       }
       if (!__syncthreads_or(all != NONE)) continue;
       second([&](auto visit) {
@@ -63,27 +63,29 @@ template <class T> struct Region {
     });
   }
 
-  // Passes the slots whose low 32 bits show another tag. A warp spends most of its time here, waiting for its unluckiest
-  // lane, so the loop is as short as can be.
-  __device__ __forceinline__ u32 skip(u32 slot, u32 wanted) const {
-    auto low_at = [&](u32 at) { return *reinterpret_cast<const volatile u32*>(reinterpret_cast<const u8*>(tags) + at); };
-    u32 at = slot * sizeof(Word);
-#pragma unroll 1
-    for (u32 low; (low = low_at(at)) && low != wanted;) at = (at + u32(sizeof(Word))) % u32(sizeof(tags));
-    return at / sizeof(Word);
+  // Returns the slot of a tag, or the free one that ends its probe. Nothing may write tags meanwhile.
+  __device__ __forceinline__ u32 find(const Slots& slots, u64 tag) const {
+    u32 slot = slots.home_in_region(tag);
+    while (tags[slot] && (tags[slot] ^ Word(tag)) & Word(slots.tag_bits)) slot = (slot + 1) % REGION;
+    return slot;
   }
 
-  // Finds a tag or takes a free slot, as `Slots::claim` does.
-  __device__ __forceinline__ Claimed claim(const Slots& slots, u64 tag) {
-    u32 home = slots.home_in_region(tag), slot = home;
-    Word wanted = tag & slots.tag_bits, seen;
+  // Finds a tag or takes a free slot, as `Slots::claim` does, and the slot is NONE unless `live`. The whole warp calls.
+  // It waits here for its unluckiest lane, so the loop is as short as can be. Without the vote, the compiler takes it
+  // for a spin lock, and the lanes never meet again.
+  __device__ __forceinline__ Claimed claim(const Slots& slots, u64 tag, bool live) {
+    const u32 home = slots.home_in_region(tag);
+    const Word bits = slots.tag_bits, wanted = tag & bits;
+    u32 at = (home - 1) * u32(sizeof(Word));
+    Word seen = 1;
 #pragma unroll 1
-    for (;; slot = (slot + 1) % REGION) {
-      seen = atomicCAS(tags + (slot = skip(slot, wanted)), Word(0), wanted);
-      if (!seen || (seen & Word(slots.tag_bits)) == wanted) break;
+    for (bool busy = live; __any_sync(ALL_LANES, busy);) {
+      if (busy) at = (at + u32(sizeof(Word))) % u32(sizeof(tags));
+      if (busy) seen = atomicCAS(reinterpret_cast<Word*>(reinterpret_cast<u8*>(tags) + at), Word(0), wanted);
+      busy = busy && seen && (seen & bits) != wanted;
     }
-    Claimed claimed = {slot, 0, !seen};
-    if (!T::COMPACT && claimed.fresh && slot / 2 != home / 2)
+    Claimed claimed = {live ? int(at / sizeof(Word)) : int(NONE), 0, !seen};
+    if (!T::COMPACT && claimed.fresh && u32(claimed.slot) / 2 != home / 2)
       atomicOr(reinterpret_cast<u32*>(tags + home + slots.filter_half(tag)) + 1, u32(slots.filter_bit(tag) >> 32));
     return claimed;
   }

@@ -151,15 +151,23 @@ template <bool COMPACT> struct SlotsOf {
 
   // Finds a key's slot or takes a free one, offering it `payload`. Tags only ever go from zero to their final value
   // meanwhile, so all threads with one key pass the same slots and stop at the same one.
-  // `is_key(slot, payload)` may bring the payload up to date. `seen` is what the home slot has held.
-  template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key, Slot seen) const {
-    i64 start = home(tag), slot = start;
-    u64 wanted = stored(tag);
+  // `is_key(slot, payload)` may bring the payload up to date.
+  template <class IsKey> __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, IsKey is_key) const {
+    const i64 start = home(tag);
+    const u64 wanted = stored(tag);
+    Slot seen = load_slot(at + start);
+    u32 probed = 0;
+    auto advance = [&](u32 by) {
+      // A region is never full: at the highest load that geometry.py allows, the odds are below 2^-130.
+      if ((probed += by) >= REGION) __trap();
+      seen = load_slot(at + step(start, probed));
+    };
 #pragma unroll 1
-    for (int probed = 0; probed < REGION; ++probed, seen = load_slot(at + (slot = step(slot, 1)))) {
-      // The lanes pass other keys in a loop of their own, so that a warp's atomics are in flight together.
-      while (seen.tag && (seen.tag & tag_bits) != wanted && ++probed < REGION)
-        seen = load_slot(at + (slot = step(slot, 1)));
+    for (;; advance(1)) {
+#pragma unroll 1
+      while (seen.tag && (seen.tag & tag_bits) != wanted)
+        advance(probed < BUCKET - 1 ? 1 : steps_to_try(step(start, probed), wanted));
+      const i64 slot = step(start, probed);
       bool fresh = false;
       if (!seen.tag) {
         seen = take_slot(at + slot, {wanted, payload});
@@ -168,16 +176,22 @@ template <bool COMPACT> struct SlotsOf {
       }
       if ((fresh || (seen.tag & tag_bits) == wanted) && is_key(slot, seen.payload)) return {slot, seen.payload, fresh};
     }
-    __trap();  // A region is full. At the highest load that geometry.py allows, the odds are below 2^-130.
-    return {};
-  }
-
-  __device__ __forceinline__ Claimed claim(u64 tag, u64 payload, Slot seen) const {
-    return claim(tag, payload, [](i64, u64) { return true; }, seen);
   }
 
   __device__ __forceinline__ Claimed claim(u64 tag, u64 payload) const {
-    return claim(tag, payload, load_slot(at + home(tag)));
+    return claim(tag, payload, [](i64, u64) { return true; });
+  }
+
+  // Returns how far it is from a slot to the next that may be free or wanted. It loads several at once, because a call
+  // takes as long as its longest probe.
+  __device__ __forceinline__ u32 steps_to_try(i64 slot, u32 wanted) const {
+    u32 steps = CLAIM_AHEAD + 1;
+#pragma unroll
+    for (u32 by = CLAIM_AHEAD; by; --by) {
+      u32 low = __ldca(reinterpret_cast<const u32*>(&at[step(slot, by)].tag));
+      steps = !low || !((low ^ wanted) & ~CompactSlot::BORROWED) ? by : steps;
+    }
+    return steps;
   }
 };
 

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS, MAX_THREADS_PER_SM / THREADS)
       for (u32 k = 0; k < EACH; ++k)
         if (u32 j = k * THREADS + threadIdx.x; j < length) visit(j, records[k]);
     };
-    for_each([&](u32 j, R& record) { record = (static_cast<const R*>(regions.records) + region * regions.room)[j]; });
+    for_each([&](u32 j, R& record) { record = regions.as<R>().load(region * regions.room + j); });
 #pragma unroll
     for (u32 k = 0; k < EACH; ++k) heads[k * THREADS + threadIdx.x] = END;
     __syncthreads();
@@ -103,14 +103,18 @@ __device__ __forceinline__ void meet_directly(const UniqueArguments<T>& argument
   const auto& batch = arguments.batch;
   u64* slots = arguments.slots;
   const u32 n = batch.size;
-  auto home = [&](u64 tag) { return slots + 2ull * __umulhi(T::COMPACT ? u32(tag >> 32) * 0x9e3779b1u : u32(tag), pairs); };
+  auto home = [&](u64 tag) {
+    return slots + 2ull * __umulhi(T::COMPACT ? u32(tag >> 32) * 0x9e3779b1u : u32(tag), pairs);
+  };
   auto hash = [&](u32 i) { return T::tag_of(batch[i], call.seed); };
   auto look = [&](u32, u64 tag) { return __ldca(home(tag)); };
   auto enter = [&](u32 i, bool live, u64 tag, u64 seen) {
     u32 rival = i;
     if (live && (all || arguments.partition.has_left(tag))) {
       u64 mine = tag >> 32 << 32 | (n - i), *slot = home(tag);
-      auto is_mine = [&] { return seen >> 32 == tag >> 32 && (T::COMPACT || T::same_key(batch[i], batch[n - u32(seen)])); };
+      auto is_mine = [&] {
+        return seen >> 32 == tag >> 32 && (T::COMPACT || T::same_key(batch[i], batch[n - u32(seen)]));
+      };
 #pragma unroll 1
       while ((seen || (seen = atomicCAS(slot, 0ull, mine))) && !is_mine()) {
         if (++slot == slots + 2ull * pairs) slot = slots;
@@ -125,7 +129,12 @@ __device__ __forceinline__ void meet_directly(const UniqueArguments<T>& argument
     u32 word = __ballot_sync(ALL_LANES, rival < i);
     if (word && lane_index() == 0) red_or(arguments.repeats + i / WARP, word);
   };
-  in_stages(call, n, [&](u32 begin, u32 end) { grid_stride_ahead<UNIQUE_AHEAD>(begin, end, hash, look, enter); });
+  // The first keys of a long batch go ahead, and settle the frequent ones. The others read those from their caches.
+  for (u32 begin = 0, end = n > 16 * SCOUTS ? UNIQUE_SCOUTS : n;; begin = end, end = n) {
+    grid_stride_ahead<UNIQUE_AHEAD>(begin, end, hash, look, enter);
+    if (end == n) return;
+    call.sync();
+  }
 }
 
 template <class T>
@@ -133,7 +142,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) unique(const __grid_co
   __shared__ Adder<u32> adder;
   const auto& batch = arguments.batch;
   const u32 n = batch.size;
-  const Call call = {0, arguments.seed, 0, &arguments.survey->barrier, n > 16 * SCOUTS};
+  const Call call = {0, arguments.seed, 0, &arguments.survey->barrier};
   pdl_wait();
   if (i64 left = arguments.sketch ? n - arguments.survey->placed : n) {
     i64 size = arguments.most_slots;
@@ -172,7 +181,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) unique(const __grid_co
     if (!first) return;
     T::copy_key(arguments.keys + id * T::KEYS, batch[i]);
     if (arguments.firsts) arguments.firsts[id] = i;
-    if (arguments.counts) arguments.counts[id] = 1 + (arguments.repeated[i / WARP] >> i % WARP & 1 ? arguments.links[i] : 0);
+    if (arguments.counts)
+      arguments.counts[id] = 1 + (arguments.repeated[i / WARP] >> i % WARP & 1 ? arguments.links[i] : 0);
   });
 }
 

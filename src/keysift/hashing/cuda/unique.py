@@ -7,7 +7,7 @@ from keysift.cuda.plan import DeviceArray, Plan, Scalar
 from keysift.hashing import ops, tuning
 from keysift.hashing.cuda import arguments as structs
 from keysift.hashing.cuda.arguments import NO_VALUES, RECORD_BYTES, SKETCH_BYTES, Batch, Bins, Partition
-from keysift.hashing.cuda.launches import launch_cooperative, launch_looping, launch_sketch, table_type
+from keysift.hashing.cuda.launches import launch_cooperative, launch_looping, launch_sketch, reserve_ranks, table_type
 from keysift.hashing.cuda.partition import Record, plan_partition, reserve_bins
 
 _NO_BINS = Bins(records=None, cursors=None, size=0, room=0)
@@ -42,7 +42,7 @@ def plan_unique(
     batch = Batch(keys=keys, mask=None, size=n)
     arguments = structs.UniqueArguments(
         batch=batch, seed=seed, survey=survey, repeats=repeats, repeated=repeated, links=links, tallies=tallies,
-        ranks=plan.scratch(4 * (tuning.MAX_BLOCKS + words)), slots=links + links_bytes, most_slots=slots, sketch=sketch,
+        ranks=reserve_ranks(plan, n), slots=links + links_bytes, most_slots=slots, sketch=sketch,
         partition=partition or Partition(job=None, groups=_NO_BINS, regions=_NO_BINS, shift=0),
         bulk_from=max(cached_slots // tuning.UNIQUE_SLOTS_PER_ESTIMATE, n // tuning.UNIQUE_MOST_REPEATS),
         keys=distinct, firsts=index, inverse=inverse, counts=counts, distinct=found,
