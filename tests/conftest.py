@@ -15,7 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For `shard_map`.
 
-SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 BACKENDS = {
     "numpy": NumpyBackend,
     "emulated": NumpyBackend,
@@ -41,14 +41,15 @@ def pytest_addoption(parser):
     )
     parser.addoption("--emulate", action="store_true", help="short for --backends=emulated")
     parser.addoption("--archs", default="75,90", help=f"what to compile for without a GPU, of {list(SHARED_KB)}")
-    parser.addoption("--portable", action="store_true", help="treat the GPU as the oldest supported one")
+    parser.addoption("--as-arch", type=int, choices=SHARED_KB, help="treat the GPU as this older one")
+    parser.addoption("--portable", action="store_const", const=75, dest="as_arch", help="short for --as-arch=75")
 
 
 def pytest_configure(config):
-    if config.getoption("portable"):
+    if arch := config.getoption("as_arch"):
         from keysift.cuda.driver import DriverGpu
 
-        DriverGpu.portable = True
+        DriverGpu.acts_as = arch, SHARED_KB[arch] << 10
 
 
 def pytest_generate_tests(metafunc):
@@ -81,7 +82,8 @@ def open_backend(request, monkeypatch):
         from tests.emulator import EmulatedBackend, EmulatedGpu, emulate_under_xla
 
         if not hasattr(request.config, "emulated_gpu"):
-            request.config.emulated_gpu = EmulatedGpu(75 if request.config.getoption("portable") else 90)
+            arch = request.config.getoption("as_arch") or 90
+            request.config.emulated_gpu = EmulatedGpu(arch, SHARED_KB[arch] << 10)
         if backend.emulated:
             monkeypatch.setattr(on_numpy, "BACKEND", EmulatedBackend(request.config.emulated_gpu))
         else:

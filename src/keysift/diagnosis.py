@@ -61,6 +61,20 @@ def check_neighbours(make: Make, index: str = "int32") -> None:
     _expect(ks.segment_sample(make([0, 2, 3], index), 2, seed=1), [[0, 1], [2, -1]])
 
 
+def check_records(make: Make) -> None:
+    _expect(ks.pack([make([1, 2], "uint8"), make([0, 1], "uint8")]), [[1], [258]])
+
+
+def check_stage(make: Make, weight: str = "float32") -> None:
+    """The bias lifts the second token, the penalty sinks the third, and the mask rules out the last."""
+    bias = ks.Bias(make([[1]], "int32"), make([[5]], "float32"))
+    penalties = ks.Penalties(make([[0, 0, 1, 0]], "int32"), presence=9.0)
+    stage: dict[str, Any] = {"allowed": make([[7]], "int32"), "bias": bias, "penalties": penalties}
+    result = ks.sample_logits(make([[2, 0, 8, 9]], weight), temperature=0, seed=1, top_logprobs=2, **stage)
+    _expect(result.tokens, [1])
+    _expect(result.top_tokens, [[2, 0]])
+
+
 def check_drafts(make: Make, weight: str = "float32") -> None:
     logits = make([[[0, 9, 0], [9, 0, 0], [0, 0, 9]]], weight)
     _expect(ks.verify_drafts(logits, make([[1, 2]], "int32"), temperature=0, seed=1).tokens, [[1, 0, -1]])
@@ -69,11 +83,13 @@ def check_drafts(make: Make, weight: str = "float32") -> None:
 CHECKS: dict[str, Callable[[Make], None]] = {
     "hashing": check_hashing,
     "eviction": check_eviction,
+    "records": check_records,
     "merge": check_merge,
     "queue": check_queue,
     "top-k": check_topk,
     "neighbours": check_neighbours,
     "sampling": check_sampling,
+    "serving": check_stage,
     "drafts": check_drafts,
 }
 
@@ -110,10 +126,11 @@ def warm_ups(make: Make, integers: tuple[str, ...], half: str) -> Iterator[tuple
         for value in "float32", key:
             jobs += (check_hashing, "hashing", key, value), (_warm_growth, "growing tables", key, value)
         jobs += (check_eviction, "eviction", key), (_warm_long_rows, "top-k of long rows", key)
+        jobs.append((check_neighbours, "neighbours", key))
     for key in *integers, "float32":
         jobs += (check_merge, "merge", key), (_warm_merges, "merge by key", key), (check_queue, "queue", key)
     for weight in "float32", half:
         jobs += (check_sampling, "sampling", weight), (_warm_logits, "sampling of logits", weight)
-        jobs.append((check_drafts, "drafts", weight))
+        jobs += (check_stage, "serving", weight), (check_drafts, "drafts", weight)
     for job, name, *dtypes in jobs:
         yield f"{name} ({', '.join(dtypes)})", functools.partial(job, make, *dtypes)

@@ -78,9 +78,8 @@ class EmulatedKernel(Kernel):
 
 
 class EmulatedGpu(Gpu):
-    def __init__(self, arch=90, multiprocessors=4):
-        self.arch, self.multiprocessors = arch, multiprocessors
-        self.max_shared = (227 if arch >= 90 else 64) << 10
+    def __init__(self, arch=90, max_shared=227 << 10, multiprocessors=4):
+        self.arch, self.max_shared, self.multiprocessors = arch, max_shared, multiprocessors
         self.l2_bytes = 1 << 20
         self.load = functools.cache(self.load)
 

@@ -1,5 +1,6 @@
 """Calls in which many threads meet on few words give the same bits 1,000 times."""
 
+import numpy as np
 import pytest
 
 import keysift as ks
@@ -52,6 +53,27 @@ def test_evicting_indexer(torch, evict):
         return ids, *cache.usage(ids)
 
     assert_repeatable(torch, run)
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_batched_containers(size):
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() == "cpu":
+        pytest.skip("no GPU")
+    keys = np.random.default_rng(0).zipf(1.3, (size, 8 * N // size)).astype(np.int32)
+
+    @jax.jit
+    @jax.vmap
+    def run(keys):
+        ids = ks.jax.Indexer(3000, key_dtype="int32").insert(keys)[1]
+        cached = ks.jax.Indexer(300, key_dtype="int32", evict="lru").insert(keys // 2)[0].insert(keys)[1]
+        table = ks.jax.HashMap(3000, key_dtype="int32", value_dtype="int32").insert(keys // 3, ids).erase(keys[::97])
+        queue = ks.jax.PriorityQueue(9000, key_dtype="int32", value_like=np.int32(0)).push(keys % 5, ids)
+        return jax.numpy.concatenate([ids, cached, table.get(keys // 3), queue.pop(2000)[1].values])
+
+    keys = jax.device_put(keys)
+    expected = run(keys)
+    assert sum((run(keys) != expected).sum() for _ in range(1000)) == 0
 
 
 def test_unique(torch):

@@ -39,6 +39,39 @@ def sampling(torch, scale):
     return lambda: ks.sample_logits(logits, 0, 0.95, seed=0)
 
 
+def unique(torch, scale):
+    keys = torch.randint(scale * 10**7, (scale * 10**7,))
+    return lambda: ks.unique(keys, return_inverse=True, return_counts=True)
+
+
+def eviction(torch, scale):
+    cache, keys = ks.Indexer(scale * 2**22, evict="lru", device="cuda"), torch.arange(scale * 2**20)
+    for _ in range(5):
+        cache.insert(keys.add_(len(keys)))
+    return lambda: cache.insert(keys.add_(len(keys)))
+
+
+def attention(torch, scale):
+    scores = torch.randn(scale * 4096, 65_536, dtype=torch.bfloat16)
+    return lambda: ks.topk(scores, 2048, sorted=False, index_dtype="int32")
+
+
+def neighbours(torch, scale):
+    row_ptr, weights = 20 * torch.arange(scale * 10**6 + 1), torch.rand(scale * 20 * 10**6)
+    return lambda: [ks.segment_sample(row_ptr, 15, weights=given, seed=0) for given in (None, weights)]
+
+
+def serving(torch, scale):
+    logits = 3 * torch.randn(scale * 256, 128_256, dtype=torch.bfloat16)
+    penalties = ks.Penalties((torch.rand(logits.shape) < 0.005).int(), None, 1.2)
+    return lambda: ks.sample_logits(logits, 50, 0.95, seed=0, penalties=penalties, top_logprobs=20)
+
+
+def records(torch, scale):
+    leaves = torch.rand(scale * 10**7), torch.randint(99, (scale * 10**7, 3), dtype=torch.uint8)
+    return lambda: ks.pack(leaves)
+
+
 def cost(torch, call):
     """The best of five times, and the most memory that a call added."""
     times, held = [], torch.cuda.memory_allocated()
@@ -53,7 +86,9 @@ def cost(torch, call):
     return min(times), torch.cuda.max_memory_allocated() - held
 
 
-@pytest.mark.parametrize("job", [hashing, merging, queueing, selection, sampling])
+@pytest.mark.parametrize(
+    "job", [hashing, merging, queueing, selection, sampling, unique, eviction, attention, neighbours, serving, records]
+)
 def test_ten_times_the_size(torch, job):
     (time, memory), (large_time, large_memory) = (cost(torch, job(torch, scale)) for scale in (1, 10))
     print(f"{job.__name__}: {large_time / time:.1f}× the time, {large_memory / memory:.1f}× the memory")

@@ -119,6 +119,8 @@ def selection(array, rng):
     for k in 300, 20_000:
         ks.topk(array(random_values(rng, (3, 20_001), "f2")), k, lengths=array([-5, 9000, 2**40]))
     ks.segment_topk(array([0, row_ptr[-1]]), scores, 6000)
+    for pointers in [0, 70_000, row_ptr[-1]], [-9, 2**40, 5]:
+        ks.segment_sample(array(pointers), 300, weights=scores, replace=True, seed=1, check=False)
     ks.group_topk(array(rng.integers(-5, 400, 9000)), scores[:9000], 4, 300, check=False)
 
 
@@ -132,6 +134,7 @@ def sampling(array, rng):
             ks.sample(values, top_k, top_p, seed=1)
             ks.sample_logits(values, top_k, top_p, seed=1, logprobs="filtered")
             ks.filter_logits(values, 50, 0.95)
+            ks.filter_logits(values, temperature=top_p)
 
     for vocab in 5, 30, 300, 20_001:
         probs = array(rng.random((40, vocab)) ** 9, "f4")

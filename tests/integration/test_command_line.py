@@ -9,7 +9,8 @@ from keysift import __main__ as command
 from keysift import diagnosis
 from tests import processes
 
-ALL_OK = "hashing ok  eviction ok  merge ok  queue ok  top-k ok  neighbours ok  sampling ok  drafts ok"
+FAMILIES = "hashing eviction records merge queue top-k neighbours sampling serving drafts"
+ALL_OK = "  ".join(f"{family} ok" for family in FAMILIES.split())
 
 
 def test_every_library_passes_in_a_new_process():

@@ -68,7 +68,9 @@ class DriverKernel(Kernel):
                 size.x, size.y, size.z = config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
                 config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
                 config.sharedMemBytes, config.attrs, config.numAttrs = shared, [attribute], 1
-                return cluster * int(_checked(cu.cuOccupancyMaxActiveClusters(self.function, config)))
+                answer = cu.cuOccupancyMaxActiveClusters(self.function, config)
+                is_too_large = answer[0] == cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE
+                return 0 if is_too_large else cluster * int(_checked(answer))
             each = _checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, block, shared))
             return int(each) * self._gpu.multiprocessors
 
@@ -76,8 +78,8 @@ class DriverKernel(Kernel):
 class DriverGpu(Gpu):
     """One device and its primary context, which PyTorch and JAX use too."""
 
-    portable = False
-    """Behave as the oldest supported GPU, so that a newer one can test the portable paths."""
+    acts_as: tuple[int, int] | None = None
+    """An older GPU's compute capability and bytes of shared memory, so that a newer one can test its code."""
 
     def __init__(self, ordinal: int) -> None:
         try:
@@ -98,8 +100,8 @@ class DriverGpu(Gpu):
         actual = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if actual < OLDEST_ARCH:
             raise RuntimeError(f"keysift needs a GPU of compute capability 7.5 or later, got {actual / 10}")
-        self.arch = OLDEST_ARCH if self.portable else max(arch for arch in nvrtc.architectures() if arch <= actual)
-        self.max_shared = 64 << 10 if self.portable else attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        newest = max(arch for arch in nvrtc.architectures() if arch <= actual)
+        self.arch, self.max_shared = self.acts_as or (newest, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.l2_bytes = attribute("L2_CACHE_SIZE")
         # Where NVRTC does not know this GPU, the driver finishes the PTX of an older one.
         self._target = f"sm_{self.arch}" if self.arch == actual else f"compute_{self.arch}"
