@@ -130,7 +130,7 @@ __device__ __forceinline__ void meet_directly(const UniqueArguments<T>& argument
     if (word && lane_index() == 0) red_or(arguments.repeats + i / WARP, word);
   };
   // The first keys of a long batch go ahead, and settle the frequent ones. The others read those from their caches.
-  for (u32 begin = 0, end = n > 16 * SCOUTS ? UNIQUE_SCOUTS : n;; begin = end, end = n) {
+  for (u32 begin = 0, end = n > 16 * SCOUTS ? SCOUTS : n;; begin = end, end = n) {
     grid_stride_ahead<UNIQUE_AHEAD>(begin, end, hash, look, enter);
     if (end == n) return;
     call.sync();
