@@ -29,7 +29,7 @@ from keysift.selection import TopK, group_topk, group_topk_mask, segment_sample,
 from keysift.storage import load, save
 from keysift.storage.pickles import rebuild as _rebuild
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Bias",
     "Evicted",
