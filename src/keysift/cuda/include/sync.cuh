@@ -63,11 +63,12 @@ __device__ __forceinline__ u32 grid_arrive(u32* barrier) {
 }
 
 // An acquire empties the multiprocessor's cache under the blocks that are still at work, so a long wait does without.
+// A whole warp waits, so that it cannot leave the barrier with its lanes apart.
 __device__ __forceinline__ void grid_wait(u32* barrier, u32 arrival) {
   if (gridDim.x * gridDim.y == 1) return __syncthreads();
   if (gridDim.x * gridDim.y == cluster_size()) return cluster_sync();
-  if (threadIdx.x == 0) {
-    auto waits = [&](u32 now) { return ((now ^ arrival) & 0x80000000u) == 0; };
+  if (warp_index() == 0) {
+    auto waits = [&](u32 now) { return __any_sync(ALL_LANES, threadIdx.x == 0 && !((now ^ arrival) & 0x80000000u)); };
     for (int polls = 0; waits(load_acquire(barrier)); ++polls) {
       do spin();
       while (polls >= 4 && waits(*static_cast<volatile u32*>(barrier)));

@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(BUILDERS, BUILDS_PER_SM<T, R>)
     for_each([&](const R& record, int slot) {
       if constexpr (HALVES) {
         atomicAdd(reinterpret_cast<f32*>(built.marks + slot), widen<V>(record.value()));
-        built.payloads[slot] |= ADDED_TO;
+        atomicOr(reinterpret_cast<u32*>(built.payloads + slot), u32(ADDED_TO));
       } else if constexpr (REDUCE == SUM) {
         using Partial = typename Adding<V>::Partial;
         atomicAdd(reinterpret_cast<Partial*>(built.payloads + slot), Adding<V>::partial_of(record.value()));

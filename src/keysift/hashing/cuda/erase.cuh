@@ -88,7 +88,7 @@ __device__ __forceinline__ void fill_holes(const T& table, const Call& call, i64
   });
 }
 
-// Each thread lists in `where` the slots that it has doomed, and then keeps those that are the first of a cluster.
+// `where` first holds the slot that each position has doomed, and then only those that are the first of a cluster.
 template <class T>
 __device__ __forceinline__ void erase_directly(const T& table, const Call& call, const typename T::Batch& batch,
                                                const Scratch& scratch) {
@@ -103,19 +103,15 @@ __device__ __forceinline__ void erase_directly(const T& table, const Call& call,
     else return atomicExch(table.mark_of(cell_at(slot)), doom) != doom;
   };
 
-  auto listed = [&](u32 k) -> i64& { return scratch.where[rank_in_grid() + k * threads_in_grid()]; };
-  auto for_each_listed = [&](auto visit) {
-    for (u32 k = 0; __any_sync(ALL_LANES, k < erased); ++k)
-      if (k < erased) visit(listed(k));
-  };
-
   for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
-    i64 slot = live && batch.has(i) ? table.find(batch[i], tag).slot : NONE;
+    if (!live) return;
+    i64 slot = batch.has(i) ? table.find(batch[i], tag).slot : NONE;
+    scratch.where[i] = NONE;
     if (slot == NONE || doomed(slot)) return;
     if (batch.size <= threads_in_grid()) {
       for (int by = -ERASE_AHEAD; by <= ERASE_AHEAD; by += 4) prefetch(table.slots.at + table.slots.step(slot, by));
     }
-    if (dooms(slot)) listed(erased++) = slot;
+    if (dooms(slot)) scratch.where[i] = slot, ++erased;
   });
   add_block_sum(&scratch.tallies->erased, erased);
   call.sync();
@@ -123,13 +119,15 @@ __device__ __forceinline__ void erase_directly(const T& table, const Call& call,
   if (count == call.count) return;
   if (thread_in_grid() == 0) table.header->count = count;
 
-  for_each_listed([&](i64& slot) {
+  grid_stride(batch.size, [&](i64 i) {
+    i64 slot = scratch.where_at(i, batch.size);
+    if (slot == NONE) return;
     if (T::IN_ROWS && cell_at(slot) < count) holes[atomicAdd(&scratch.tallies->holes, 1ull)] = cell_at(slot);
-    slot = cluster_led_by(table.slots, slot, doomed);
+    scratch.where[i] = cluster_led_by(table.slots, slot, doomed);
   });
   call.sync();
-  for_each_listed([&](i64 slot) {
-    if (slot != NONE) close_cluster(table.slots, slot, doomed);
+  grid_stride(batch.size, [&](i64 i) {
+    if (i64 slot = scratch.where_at(i, batch.size); slot != NONE) close_cluster(table.slots, slot, doomed);
   });
   if constexpr (T::IN_ROWS) {
     call.sync();
