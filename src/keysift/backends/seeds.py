@@ -15,7 +15,7 @@ from keysift.core.dtypes import to_signed
 def _fresh_seed(backend: Backend, generator: Any) -> int | Array:
     """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
     seed, position = backend.draw_seed(generator)
-    return (seed + position * 0x9E3779B97F4A7C15) % 2**64 if position else seed
+    return (seed + position * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63 if position else seed
 
 
 def take_seed(backend: Backend, seed: Any, generator: Any, rows: tuple[int, ...]) -> tuple[Array | None, int]:
@@ -32,7 +32,7 @@ def take_offset(backend: Backend, offset: Any) -> tuple[Array | None, int]:
 
 
 def _take_words(backend: Backend, value: Any, name: str, rows: tuple[int, ...] | None) -> tuple[Array | None, int]:
-    if type(value) is int and 0 <= value < 2**63 and not backend.compiles_scalars:
+    if type(value) is int and -(2**63) <= value < 2**63 and not backend.compiles_scalars:
         return None, value
     if isinstance(value, (int, float, np.generic, str, type(None))):
         word = _as_words(value, name)

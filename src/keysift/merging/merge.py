@@ -24,6 +24,9 @@ from keysift.core import dtypes
 from keysift.core.typing import A, A_co, Like, No, Yes
 from keysift.merging.ops import FIND_DISORDER, MERGE, MERGE_BY_KEY, ByKeyOptions, MergeOptions
 
+_USUAL = MergeOptions(False, dtypes.INT64)
+"""Most calls have these options, and building them would show in a small call's time."""
+
 
 class Merged(NamedTuple, Generic[A_co]):
     """`merge` returns the merged keys and where each came from. Unpacking it does not wait for the GPU.
@@ -77,11 +80,14 @@ def merge(
     [9, 5, 2]
     """
     backend = backend_of(a, "a")
-    descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
+    if type(descending) is not bool or type(return_index) is not bool:
+        descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
     index_dtype = backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
     keys = _take_pair(backend, a, b, "a", "b", keys=True)
     tracked = backend.tracks_gradient(keys[0]) or backend.tracks_gradient(keys[1])
-    outputs = backend.run(MERGE, keys, MergeOptions(descending, index_dtype if return_index or tracked else None))
+    index_dtype = index_dtype if return_index or tracked else None
+    is_usual = index_dtype is dtypes.INT64 and not descending
+    outputs = backend.run(MERGE, keys, _USUAL if is_usual else MergeOptions(descending, index_dtype))
     _check_order(backend, (a, b), keys, descending, check)
     if tracked:
         outputs[0] = _link_gradient(backend, outputs[0], keys, outputs[1])

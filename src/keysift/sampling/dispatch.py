@@ -58,10 +58,14 @@ def run(
         return run(name, job, kept, 0, 1.0, temperature, 0.0, over, stage and Stage(slots=stage.slots))
     if type(over) is not str or over not in _OVERS:
         raise ValueError(f'top_p_over must be "top_k", "top_k_and_min_p" or "all", got {over!r}')
-    k_array, top_k = take_top_k(backend, top_k)
-    p_array, top_p = floats(backend, top_p, "top_p")
-    temperature_array, temperature = floats(backend, temperature, "temperature")
-    min_p_array, min_p = floats(backend, min_p, "min_p")
+    are_numbers = type(top_k) is int and type(top_p) is type(temperature) is type(min_p) is float
+    if are_numbers and 0 <= top_k < 2**63 and top_p + temperature + min_p >= 0:  # A NaN fails this test.
+        k_array = p_array = temperature_array = min_p_array = None
+    else:
+        k_array, top_k = take_top_k(backend, top_k)
+        p_array, top_p = floats(backend, top_p, "top_p")
+        temperature_array, temperature = floats(backend, temperature, "temperature")
+        min_p_array, min_p = floats(backend, min_p, "min_p")
     offset_array, offset = take_offset(backend, offset)
     if offset_array is not None:
         offset_array = widened(backend, offset_array, "offset")
@@ -70,7 +74,9 @@ def run(
         default = as_integer(default, "default")
         if not index_dtype.lowest <= default <= index_dtype.highest:
             raise ValueError(f"default must fit in {index_dtype}, as the tokens do; got {default}")
-    if stage is not None and stage.slots is not None:
+    if seed is None or type(seed) is int:
+        seeded = ()
+    elif stage is not None and stage.slots is not None:
         seeded = getattr(seed, "shape", ())[:1]
     else:
         seeded = values.shape[:-1] if stage is None or stage.drafts is None else stage.drafts.shape[:1]

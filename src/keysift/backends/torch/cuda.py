@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +26,13 @@ _drawing = threading.RLock()
 
 @functools.lru_cache(maxsize=64)
 def _advances(generator: Any) -> Iterator[tuple[None, int]]:
-    """Each step adds 4 to the generator's offset, and gives the new one.
+    """Each step adds 4 to the generator's offset, and gives the old one.
 
     PyTorch has no atomic step. This one runs no bytecode, so no thread gets the GIL between the read and the write,
     which would take back what that thread had drawn.
     """
-    offsets = iter(generator.get_offset, None)
-    return zip(map(generator.set_offset, map((4).__add__, offsets)), offsets, strict=False)
+    to_advance, to_give = itertools.tee(iter(generator.get_offset, None))
+    return zip(map(generator.set_offset, map((4).__add__, to_advance)), to_give, strict=False)
 
 
 class TorchCudaBackend(GpuBackend, TorchBackend):
@@ -95,7 +96,7 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
         if source is None or _is_capturing() or is_transforming():
             return self._seed_tensor(generator), 0
         with _drawing:
-            offset = next(_advances(source))[1] - 4
+            offset = next(_advances(source))[1]
         # The constant keeps these draws apart from PyTorch's own, and from those of an explicit equal seed.
         return to_signed(source.initial_seed() ^ 0x9E3779B97F4A7C15), offset
 
