@@ -1,7 +1,8 @@
 """`unique` on the CPU: each thread factorizes a chunk of the batch, and the chunks' distinct keys are then merged.
 
 A chunk's distinct keys are its **entries**. They are numbered from the chunk's first position on, so that entries and
-positions are in the same order. To merge them, each thread factorizes the entries in its range of tags.
+positions are in the same order. To merge them, each chunk deals them out by their range of tags, and each thread
+factorizes one range. A key's earliest entry **leads**, and its others follow.
 """
 
 from __future__ import annotations
@@ -23,8 +24,10 @@ from keysift.hashing.tuning import CPU_CACHED_SLOTS, CPU_FIRST_SLOTS, CPU_UNIQUE
 Array = Any
 _LONGEST_CHUNK = 1 << 29
 """Ids within a chunk, or within a range of tags, must fit in 31 bits."""
-TAG, FIRST, LEADER, COUNT = range(4)
-"""An entry has a tag, a first position, the entry of its key's first chunk if that is another, and a count."""
+TAG, FIRST, DEALT_TAG, DEALT_ENTRY, COUNT = range(5)
+"""These are the rows of `entries`. Merging replaces a dealt tag by its entry's leader, or by NONE if that leads."""
+LENGTH, LEADERS, STARTS = range(3)
+"""A chunk counts its entries and those that lead, and then says where it has dealt each range of tags."""
 
 
 class Job(NamedTuple):
@@ -140,18 +143,28 @@ def _store_key(job: Job, number: int, position: int) -> None:
         write(job.firsts, number, job.id_size, position)
 
 
+@jit.helper
+def _deal(entries: Array, begin: int, count: int, starts: Array, parts: int) -> None:
+    for entry in range(begin, begin + count):
+        starts[_owner(entries[TAG, entry], parts)] += 1
+    for owner in range(parts + 1):
+        starts[owner] += starts[owner - 1] if owner else begin
+    for entry in range(begin + count - 1, begin - 1, -1):
+        tag = entries[TAG, entry]
+        starts[_owner(tag, parts)] = at = starts[_owner(tag, parts)] - 1
+        entries[DEALT_TAG, at], entries[DEALT_ENTRY, at] = tag, entry
+
+
 @jit.parallel
 def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, merging: bool) -> None:
     """Lists a chunk's entries, and gives its positions their numbers there. A sole chunk writes the outputs at once.
 
-    When `merging`, it gives the entries in a range of tags their leaders instead, but for those that lead.
+    When `merging`, it finds the leaders of the entries in a range of tags instead.
     """
     begin, end = t.share(job.size, part, parts)
     total, counted = 0 if merging else end - begin, job.counts != 0 and not merging
     for chunk in range(parts if merging else 0):
-        at = t.share(job.size, chunk, parts)[0]
-        for entry in range(at, at + lengths[chunk, 0]):
-            total += _owner(entries[TAG, entry], parts) == part
+        total += lengths[chunk, STARTS + part + 1] - lengths[chunk, STARTS + part]
     tags = np.empty(total, np.int64) if merging else entries[TAG, begin:end]
     firsts = np.empty(total, np.int64) if merging else entries[FIRST, begin:end]
     leaders, counts = np.empty(total if merging else 0, np.int64), entries[min(COUNT, len(entries) - 1), begin:end]
@@ -162,21 +175,17 @@ def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, m
     slots = np.zeros(min(CPU_FIRST_SLOTS, _slots_for(total, 0, 0)), np.uint32)
     count = seen = 0
     for chunk in range(parts) if merging else range(part, part + 1):
-        at, stop = t.share(job.size, chunk, parts)
-        stop = at + lengths[chunk, 0] if merging else stop
+        at, stop = (lengths[chunk, STARTS + part], lengths[chunk, STARTS + part + 1]) if merging else (begin, end)
         while at < stop:
+            length = min(BLOCK, stop - at)
             if merging:
-                length = 0
-                while at < stop and length < BLOCK:
-                    block.tags[length], block.entries[length] = entries[TAG, at], at
-                    length += _owner(entries[TAG, at], parts) == part
-                    at += 1
+                for k in range(length):
+                    block.tags[k], block.entries[k] = entries[DEALT_TAG, at + k], entries[DEALT_ENTRY, at + k]
                 for k in range(length if t.is_wide(job) else 0):
                     block.offsets[k] = entries[FIRST, block.entries[k]]
             else:
-                length = min(BLOCK, stop - at)
                 t.hash_keys(job, t.key_at(job, job.batch, at), block.tags, length)
-                at += length
+            at += length
             if (count + length) * (8 if len(slots) < CPU_CACHED_SLOTS else 2) > len(slots):
                 slots = np.zeros(max(2 * len(slots), _slots_for(count, seen, total - seen)), np.uint32)
                 _enter(slots, tags, count)
@@ -185,10 +194,10 @@ def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, m
             if merging:
                 for k in range(length):
                     if block.numbers[k] == old:
-                        leaders[old] = block.entries[k]
+                        leaders[old], entries[DEALT_TAG, at - length + k] = block.entries[k], t.NONE
                         old += 1
                     else:
-                        entries[LEADER, block.entries[k]] = leaders[block.numbers[k]]
+                        entries[DEALT_TAG, at - length + k] = leaders[block.numbers[k]]
                 continue
             if job.inverse and job.id_size == 8:
                 copy_bytes(job.inverse + 8 * (at - length), block.numbers.ctypes.data, 8 * length)
@@ -202,11 +211,11 @@ def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, m
                     counts[np.uint64(block.numbers[k])] += 1
     if merging:
         return
-    lengths[part, 0] = lengths[part, 1] = count
+    lengths[part, LENGTH] = lengths[part, LEADERS] = count
+    if parts > 1:
+        _deal(entries, begin, count, lengths[part, STARTS:], parts)
+        return
     for number in range(count):
-        if parts > 1:
-            entries[LEADER, begin + number] = t.NONE
-            continue
         _store_key(job, number, firsts[number])
         if counted:
             write(job.counts, number, job.id_size, counts[number])
@@ -214,32 +223,37 @@ def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, m
 
 @jit.parallel
 def renumber(part: int, parts: int, job: Job, entries: Array, lengths: Array, step: int) -> None:
-    """Takes one of the four steps after merging. The id of an entry replaces its tag."""
+    """Takes one of the four steps after merging.
+
+    The id of an entry replaces its tag, and the complement of its leader replaces a follower's first position.
+    """
     begin, end = t.share(job.size, part, parts)
-    own, ids, leaders = range(begin, begin + lengths[part, 0]), entries[TAG], entries[LEADER]
+    own, ids, firsts = range(begin, begin + lengths[part, LENGTH]), entries[TAG], entries[FIRST]
     if step == 0:
-        for entry in own:
-            lengths[part, 1] -= leaders[entry] != t.NONE
+        for at in own:
+            if entries[DEALT_TAG, at] != t.NONE:
+                firsts[entries[DEALT_ENTRY, at]] = ~entries[DEALT_TAG, at]
+                lengths[part, LEADERS] -= 1
     elif step == 1:
         number = 0
         for chunk in range(part):
-            number += lengths[chunk, 1]
+            number += lengths[chunk, LEADERS]
         for entry in own:
-            if leaders[entry] == t.NONE:
-                _store_key(job, number, entries[FIRST, entry])
+            if firsts[entry] >= 0:
+                _store_key(job, number, firsts[entry])
                 ids[entry] = number
                 number += 1
     elif step == 2:
         for entry in own:
-            if leaders[entry] != t.NONE:
-                ids[entry] = ids[leaders[entry]]
+            if firsts[entry] < 0:
+                ids[entry] = ids[~firsts[entry]]
                 if job.counts:
-                    fetch_and_add(entries[COUNT], leaders[entry], entries[COUNT, entry])
+                    fetch_and_add(entries[COUNT], ~firsts[entry], entries[COUNT, entry])
         for i in range(begin, end if job.inverse and part else begin):
             write(job.inverse, i, job.id_size, ids[begin + read(job.inverse, i, job.id_size)])
     else:
         for entry in own:
-            if leaders[entry] == t.NONE:
+            if firsts[entry] >= 0:
                 write(job.counts, ids[entry], job.id_size, entries[COUNT, entry])
 
 
@@ -252,11 +266,11 @@ def unique(
     outputs = [buffer.address if buffer else 0 for buffer in (distinct, index, inverse, counts)]
     job = Job(keys.address, n, seed, width, schema.key.size, schema.key.infinity_bits, schema.value.size, *outputs)
     parts = max(pool.parts_for(n, CPU_UNIQUE_GRAIN), 1 + n // _LONGEST_CHUNK)
-    entries = np.empty((4 if counts else 3 if parts > 1 else 2, n), np.int64)
-    lengths = np.empty((parts, 16), np.int64)  # A chunk counts its entries, and those that lead, in a line of its own.
+    entries = np.empty(((4 if parts > 1 else 2) + bool(counts), n), np.int64)
+    lengths = np.zeros((parts, parts + 16), np.int64)  # No two chunks write to one cache line.
     pool.run(factorize, parts, job, entries, lengths, False)
     if parts > 1:
         pool.run(factorize, parts, job, entries, lengths, True)
         for step in range(4 if counts else 3):
             pool.run(renumber, parts, job, entries, lengths, step)
-    found.numbers[0] = lengths[0, 1] if parts == 1 else lengths[:, 1].sum()
+    found.numbers[0] = lengths[0, LEADERS] if parts == 1 else lengths[:, LEADERS].sum()
