@@ -64,6 +64,15 @@ def test_unique_equals_factorize(backend, rng, n, kind, dtype):
             backend.assert_same(result, wanted)
 
 
+@pytest.mark.parametrize("kind", ["few repeats", "runs"])
+@pytest.mark.parametrize("dtype", ["u8", "f4"])
+def test_an_indexer_that_starts_with_a_long_batch(backend, rng, n, kind, dtype):
+    keys, ix = draw_keys(rng, kind, n).astype(dtype), ks.Indexer()
+    expected, distinct = pd.factorize(keys)
+    backend.assert_same(ix.insert(backend.array(keys.reshape(-1, 4))), expected.reshape(-1, 4))
+    backend.assert_same(ix.keys(), distinct)
+
+
 def test_wide_keys_equal_factorize(backend, rng, n):
     voxels = rng.integers(-20, 20, (n, 3), dtype=np.int32)
     expected = pd.factorize((voxels + 20) @ [1600, 40, 1])[0]

@@ -13,12 +13,13 @@ from keysift.container import locked, traceable
 from keysift.core.dtypes import BOOL, INT64, DType
 from keysift.core.operation import Spec
 from keysift.core.typing import Evict, No, Yes
+from keysift.cpu import pool
 from keysift.hashing import arguments, rows
 from keysift.hashing.eviction.container import Evicted, EvictingContainer, check_policy
 from keysift.hashing.geometry import Schema
 from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
-from keysift.hashing.tuning import CPU_FIRST_UNIQUE
+from keysift.hashing.tuning import CPU_FIRST_UNIQUE, CPU_MAX_PARTS_IN_ORDER, CPU_SAMPLE_STEP, CPU_UNIQUE_GRAIN
 from keysift.hashing.unique import assign_ids_alone, factorize
 
 
@@ -127,11 +128,18 @@ class Indexer(EvictingContainer):
             ids, new = self._assign_ids(backend, keys, mask, return_new)
         return (ids, new) if return_new else ids
 
-    def _starts_from_unique(self, backend: Backend, n: int) -> bool:
-        """Says whether a first write must size the table. On the CPU, finding the distinct keys costs less than
-        estimating their number and then looking up every key.
+    def _starts_from_unique(self, backend: Backend, schema: Schema, keys: Array, n: int) -> bool:
+        """Says whether a first write, which must size the table, should find the distinct keys first.
+
+        On the CPU that costs less than estimating their number and then looking up every key, unless many threads would
+        have to merge keys that seldom repeat.
         """
-        return self._table is None and self._grow and n > max(self._capacity, CPU_FIRST_UNIQUE) and not backend.on_gpu
+        if self._table is not None or not self._grow or n <= max(self._capacity, CPU_FIRST_UNIQUE) or backend.on_gpu:
+            return False
+        if pool.parts_for(n, CPU_UNIQUE_GRAIN) <= CPU_MAX_PARTS_IN_ORDER:
+            return True
+        sample = backend.copy(keys.reshape(n, *self._key_shape)[::CPU_SAMPLE_STEP])
+        return bool(4 * factorize(backend, schema, sample)[0].shape[0] < 3 * sample.shape[0])
 
     def _assign_ids(self, backend: Backend, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
         untyped = is_empty_list(keys)
@@ -141,7 +149,7 @@ class Indexer(EvictingContainer):
         if untyped:
             return [backend.empty(batch, backend.index_dtype), backend.empty(batch, BOOL)]
         schema, n = self._schema(backend, backend.dtype(keys)), arguments.length_of_write(batch)
-        if self._starts_from_unique(backend, n) and mask is None and not return_new:
+        if mask is None and not return_new and self._starts_from_unique(backend, schema, keys, n):
             distinct, _, ids, _ = factorize(backend, schema, keys, return_inverse=True)
             table = Table.create(backend, schema, max(self._capacity, count := distinct.shape[0]))
             table.assign_ids(distinct, None)
