@@ -131,7 +131,10 @@ def _select(
 
 
 def _run_with_long_rows(job: _Job, dtype: DType, largest: bool) -> None:
-    """A row that is more than a thread's share is cut in pieces, whose winners are then selected from as one row."""
+    """A row that is more than a thread's share is cut in pieces, whose winners are then selected from as one row.
+
+    One thread takes that last step, so the winners are never more than a piece's scores.
+    """
     edges = job.scores.size
     splits = share_out(job.begins, job.ends, edges, job.width, CPU_GRAIN)
     # Such a row is the first of a part.
@@ -141,7 +144,7 @@ def _run_with_long_rows(job: _Job, dtype: DType, largest: bool) -> None:
         lengths = lengths_of(job.begins[firsts], job.ends[firsts], edges)
         for row, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
             k = int(job.row_k[row]) if job.row_k.size else job.k
-            if k > 0 and (pieces := min(length * parts // edges, length // (2 * k))) > 1:
+            if k > 0 and (pieces := min(length * parts // edges, math.isqrt(length // k))) > 1:
                 long_rows.append((row, length, k, pieces))
     if not long_rows:
         return _run(job, splits, dtype, largest)
