@@ -119,6 +119,8 @@ def selection(array, rng):
     for k in 300, 20_000:
         ks.topk(array(random_values(rng, (3, 20_001), "f2")), k, lengths=array([-5, 9000, 2**40]))
     ks.segment_topk(array([0, row_ptr[-1]]), scores, 6000)
+    ks.topk(array(random_values(rng, (2, 170_001), "f2")), 3000, lengths=array([160_000, 7]))
+    ks.topk(array(random_values(rng, (5, 1301), "f8")), 1)
     for pointers in [0, 70_000, row_ptr[-1]], [-9, 2**40, 5]:
         ks.segment_sample(array(pointers), 300, weights=scores, replace=True, seed=1, check=False)
     ks.group_topk(array(rng.integers(-5, 400, 9000)), scores[:9000], 4, 300, check=False)
@@ -140,6 +142,8 @@ def sampling(array, rng):
         probs = array(rng.random((40, vocab)) ** 9, "f4")
         ks.sample(probs, seed=1)
         ks.sample(probs, top_p=0.5, seed=1)
+        ks.filter_probs(probs)
+    ks.filter_probs(array(rng.random((3, 131_075)), "f4"))
 
     def untrusted(limit, *shape):
         wild = rng.choice([-1, -(2**63), 2**63 - 1, 2**32, limit], shape)

@@ -102,13 +102,27 @@ def test_weighted_bits(backend, rng, on_cpu, few, k, replace):
     np.testing.assert_array_equal(drawn, on_cpu(again))
 
 
-@pytest.mark.parametrize(("lengths", "k"), [([70_001], 3000), ([3, 0, 90_000, 9000, 2], 15)])
-def test_long_rows_drawn_in_parts(backend, rng, on_cpu, lengths, k):
+@pytest.mark.parametrize(
+    ("lengths", "k"), [([70_001], 3000), ([3, 0, 90_000, 9000, 2], 15), ([32, 33, 2048, 2049, 4096, 1], 300)]
+)
+def test_long_rows_drawn_in_pieces(backend, rng, on_cpu, lengths, k):
     row_ptr = oracle.row_ptr_of(np.array(lengths))
     weights = rng.exponential(size=row_ptr[-1]).astype(np.float32)
     weights[:3] = weights[30_000:65_000] = 0
     drawn, again = check_draws(backend, row_ptr, k, weights, True, seed=6)
     np.testing.assert_array_equal(drawn, on_cpu(again))
+
+
+@pytest.mark.parametrize(("count", "k"), [(9, 300), (40_003, 2)])
+def test_wanted_rows_with_more_pieces_than_room(backend, rng, on_cpu, count, k):
+    row_ptr, weights = np.array([0, 5000, 5000, 5003, 5040, 5060]), rng.exponential(size=5060)
+    rows = rng.choice([-1, 1, 2, 2, 2, 3, 4], count)
+    rows[:: count // 8] = 0
+    options = {"weights": weights, "rows": rows}
+    drawn = ks.segment_sample(
+        backend.array(row_ptr), k, replace=True, seed=2, **{name: backend.array(each) for name, each in options.items()}
+    )
+    backend.assert_same(drawn, on_cpu(ks.segment_sample, row_ptr, k, replace=True, seed=2, **options))
 
 
 @both_ways

@@ -1,4 +1,4 @@
-"""The tuned numbers of top-k. Those for the GPU were tuned on an NVIDIA H200; kernels see the `Final` ones."""
+"""The tuned numbers of top-k. Those for the GPU were tuned on NVIDIA H200 and H100; kernels see the `Final` ones."""
 
 import math
 from typing import Final, NamedTuple
@@ -10,7 +10,8 @@ SMALL_BLOCK_THREADS = 256  # `long_rows` uses these when it has more rows than t
 
 SHORT_ROW: Final = 32  # One thread takes a row of up to this many scores,
 SHORT_WIDTH: Final = 64  # unless it has more results than this to pad.
-REGISTER_ROW: Final = 512  # Past this length, a top-k in registers costs a warp more than chunk maxima do.
+REGISTER_ROW: Final = 512  # Past this length, a top-k in registers costs a warp more than chunk maxima do,
+REGISTER_ROW_FOR_ONE: Final = 4096  # unless k is 1.
 THREAD_REGISTER_K, WARP_REGISTER_K = 16, 8  # These are the largest k kept in registers.
 WARP_RESULTS: Final = 128  # A warp sorts at most this many winners.
 NARROW_SORT_ITEMS: Final = 5  # A block sorts this many items of 8 bytes for each thread,
@@ -47,7 +48,8 @@ STREAM_SAMPLES: Final = 8  # Each thread of `stream_rows` adds this many scores 
 STREAM_ROOM = 1.875  # A block holds at least this many candidates for each winner,
 STREAM_THREAD_ROOM = 8  # and this many for each thread.
 STREAM_STATIC_THREAD_BYTES = 24  # Its histogram and its scans need no more shared memory than this for each thread.
-STREAM_BUCKET: Final = 160  # With more candidates than this in a bucket, the merge sort is faster.
+STREAM_BUCKET: Final = 160  # With more candidates than this in a bucket, the merge sort is faster,
+STREAM_WIDE_BUCKET: Final = 64  # and with more than this, if they have 16 bytes.
 STREAM_SMALL_K_ROW, STREAM_SMALL_K_ROWS_PER_MULTIPROCESSOR = 16384, 3  # A k that a warp can sort needs both.
 STREAM_ROWS_PER_MULTIPROCESSOR = 0.75  # With fewer rows, a block takes a whole one only
 STREAM_LONE_ROW_BYTES = 640 * 1024  # if it has at most this many bytes.
@@ -58,18 +60,19 @@ class StreamShape(NamedTuple):
 
     threads: int
     k: int
+    wide_k: int  # This is the limit where a candidate takes 16 bytes.
     rows_each: float = math.inf  # These count the rows for each multiprocessor.
     row_bytes: float = math.inf
     stages: int = 2
 
 
 STREAM_SHAPES = [
-    StreamShape(128, 256, row_bytes=4096),
-    StreamShape(1024, 4096, rows_each=1),
-    StreamShape(512, 4096, rows_each=2),
-    StreamShape(128, 1100, row_bytes=2**15),
-    StreamShape(256, 2304, row_bytes=2**21),
-    StreamShape(512, 5632),
+    StreamShape(128, 256, 128, row_bytes=4096),
+    StreamShape(1024, 4096, 4096, rows_each=1),
+    StreamShape(512, 4096, 4096, rows_each=2),
+    StreamShape(128, 1100, 550, row_bytes=2**15),
+    StreamShape(256, 2304, 1152, row_bytes=2**21),
+    StreamShape(512, 5632, 5632),
 ]
 
 RADIX_SORTED_K = {1: 6000, 2: 2**14, 4: 2**18, 8: 2**23}  # By the scores' bytes, it beats the merge sort from here on.
@@ -78,12 +81,14 @@ SORTED_WHOLE_RATIO = 3  # A row with at most this many scores for each winner is
 FLOYD_THREADS: Final = 64
 FLOYD_REGISTER_K = 64  # A thread makes at most this many uniform draws in registers.
 CDF_THREADS: Final = 256
-CDF_CHUNKS: Final = 8  # A thread sums at most this many chunks of weights.
-CDF_WARP_ROW: Final = 2048
-CDF_PART = 16384  # Rows that are longer on average are split into parts of at most about this length.
-CDF_BLOCKS_PER_MULTIPROCESSOR = 4
+CDF_WARP_CHUNKS: Final = 64  # A warp sums at most this many chunks of weights,
+CDF_BLOCK_CHUNKS: Final = 2048  # and a block this many.
+CDF_LANE_ROW: Final = 32
+CDF_PIECE: Final = 512  # A warp sums a row of up to this length, or a piece of a longer one.
+CDF_BLOCKS_PER_MULTIPROCESSOR = 16  # Until the GPU has this many, a warp takes fewer rows, and blocks share draws.
 
 FEW_TASKS, FEW_EDGES, FEW_EDGES_PER_ROW = 32768, 65536, 512  # Up to here, balancing the work is not worth its launches.
+FEW_TASKS_PER_WINNER = 2048  # Past this, short equal rows take a thread each if their winners fit in registers.
 ROW_SEARCHES: Final = 4  # Each thread of `find_rows` runs this many binary searches at once.
 
 CPU_GRAIN = 100_000  # A part of a parallel call has about this many scores or more.

@@ -52,21 +52,21 @@ __device__ __forceinline__ void pdl_wait() {}
 __device__ __forceinline__ void pdl_launch_dependents() {}
 #endif
 
-// A barrier for all threads of a cooperative grid, in two halves, between which a block may do work that does not
-// depend on the others. `*barrier` starts as zero and needs no reset: the arrivals add up to 2^31, so the last one
-// flips the top bit and restores the others. A grid of one block or one cluster ignores it.
+// A barrier for all threads of a cooperative grid that share a `blockIdx.y`. It has two halves, between which a block
+// may do work that does not depend on the others. `*barrier` starts as zero and needs no reset: the arrivals add up to
+// 2^31, so the last one flips the top bit and restores the others. A grid of one block or one cluster ignores it.
 __device__ __forceinline__ u32 grid_arrive(u32* barrier) {
-  if (gridDim.x * gridDim.y == cluster_size()) return 0;
+  if (gridDim.x == cluster_size()) return 0;
   __syncthreads();
-  u32 share = blockIdx.x == 0 && blockIdx.y == 0 ? 0x80000000u - (gridDim.x * gridDim.y - 1) : 1;
+  u32 share = blockIdx.x == 0 ? 0x80000000u - (gridDim.x - 1) : 1;
   return threadIdx.x == 0 ? add_release(barrier, share) : 0;
 }
 
 // An acquire empties the multiprocessor's cache under the blocks that are still at work, so a long wait does without.
 // A whole warp waits, so that it cannot leave the barrier with its lanes apart.
 __device__ __forceinline__ void grid_wait(u32* barrier, u32 arrival) {
-  if (gridDim.x * gridDim.y == 1) return __syncthreads();
-  if (gridDim.x * gridDim.y == cluster_size()) return cluster_sync();
+  if (gridDim.x == 1) return __syncthreads();
+  if (gridDim.x == cluster_size()) return cluster_sync();
   if (warp_index() == 0) {
     auto waits = [&](u32 now) { return __any_sync(ALL_LANES, threadIdx.x == 0 && !((now ^ arrival) & 0x80000000u)); };
     for (int polls = 0; waits(load_acquire(barrier)); ++polls) {

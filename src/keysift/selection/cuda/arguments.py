@@ -11,6 +11,7 @@ from keysift.selection.tuning import GRID_THREADS
 
 OCTET: Final = 8  # A lane loads this many aligned scores at once.
 COUNTER_BYTES: Final = 64
+CDF_ROW_BYTES: Final = 24
 GRID_SCRATCH_BYTES_PER_BLOCK: Final = 32
 GRID_HISTOGRAM_COUNTS: Final = 12 * GRID_THREADS
 
@@ -62,7 +63,6 @@ class Job(NamedTuple):
     row_ptr: Numbers
     rows: Numbers  # They are absent if all rows are wanted.
     stored_rows: int
-    random: Randomness
     values: Annotated[Pointer, "void*"] = None  # This may be the mask, which starts as all false.
     heads: int = 1
     length: int = 0  # Equal rows have this length. Of other rows, one warp may take those up to this length.
@@ -71,6 +71,7 @@ class Job(NamedTuple):
     row_k: Numbers = Numbers()  # They are absent if all rows keep `k`.
     origin: Annotated[Pointer, "const void*"] = None  # For groups, it holds each score's place in the caller's array.
     graphs: Graphs = Graphs()
+    random: Randomness = Randomness()
 
 
 @struct
@@ -150,17 +151,21 @@ class FloydArguments(NamedTuple):
     sorted: Annotated[Pointer, "Word*"] = None
     steps: Annotated[Pointer, "Word*"] = None  # They tell which step made each of the sorted draws.
     repeats: Annotated[Pointer, "bool*"] = None
+    sorted_lengths: Annotated[Pointer, "i64*"] = None  # A row has one, which is 0 if the row is taken whole.
 
 
 @struct
-class PartsArguments(NamedTuple):
-    """Each row has so many `parts`, and each part has a maximum, a total and the sums of its chunks."""
+class CdfArguments(NamedTuple):
+    """Each piece of a long row has an owner, a total and the sums of its chunks."""
 
     job: Job
-    parts: int
-    maxima: Annotated[Pointer, "f64*"]
-    totals: Annotated[Pointer, "u64*"]
-    sums: Annotated[Pointer, "u64*"]
+    warp_rows: int  # A warp of `weighted_rows` takes this many.
+    counters: Annotated[Pointer, "CdfCounters*"] = None  # They start as zeros.
+    long_rows: Annotated[Pointer, "CdfRow*"] = None
+    piece_owners: Annotated[Pointer, "u64*"] = None
+    totals: Annotated[Pointer, "u64*"] = None
+    sums: Annotated[Pointer, "u64*"] = None
+    piece_room: int = 0  # Only rows that overlap or repeat, or a few wanted ones that are very long, can exhaust it.
 
 
 @struct

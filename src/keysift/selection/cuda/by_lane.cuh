@@ -8,14 +8,17 @@ namespace ks::selection {
 
 static_assert(SHORT_ROW <= WARP, "`rank_by_warp` gives a lane to each score");
 
+template <int K> constexpr int LONGEST_IN_REGISTERS = K == 1 ? REGISTER_ROW_FOR_ONE : REGISTER_ROW;
+
 // One lane finds the K best among every STRIDE-th of the row's scores [start, length). Past those it sees the
 // worst possible score, which loses all ties and so takes the ranks that padding fills.
 template <int K, int STRIDE, class V>
 __device__ __forceinline__ ThreadTopK<KeyOf<V>, K> thread_topk(const Row<V>& row, int start, int length) {
   using Score = typename V::Score;
-  constexpr int BATCH = STRIDE == 1 ? 2 : 4;
+  constexpr int BATCH = STRIDE == 1 ? 2 : K == 1 ? 8 : 4;
   constexpr int FIRST_BATCH = STRIDE == 1 && K < 8 ? 12 : (K + BATCH - 1) / BATCH * BATCH;
-  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : REGISTER_ROW, UNROLL = K <= 8 ? 16 : 1;
+  constexpr int LONGEST = STRIDE == 1 ? SHORT_ROW : LONGEST_IN_REGISTERS<K>;
+  constexpr int UNROLL = K > 8 || LONGEST > REGISTER_ROW ? 1 : 16;
   const Score* const scores = V::HEADS ? nullptr : opaque(row.address(start));
   ThreadTopK<KeyOf<V>, K> best;
   Score batch[FIRST_BATCH];
@@ -46,6 +49,11 @@ __device__ __forceinline__ ThreadTopK<KeyOf<V>, K> thread_topk(const Row<V>& row
 
 // A warp does one row. Each result is the best of the lanes' first keys, and that lane then moves up its next.
 template <int K, class V> __device__ __forceinline__ void warp_topk(const Row<V>& row) {
+  if constexpr (K == 1) {
+    constexpr u32 LINE = 128 / sizeof(typename V::Score);
+#pragma unroll 1
+    for (u32 i = lane_index() * LINE; i < row.length; i += WARP * LINE) row.prefetch(i);
+  }
   auto best = thread_topk<K, WARP>(row, lane_index(), row.length);
   u32 mine = ~0u;
 #pragma unroll

@@ -31,7 +31,7 @@ template <int K, class V> __device__ __forceinline__ void select_by_warp(const R
   using Position = PositionOf<V>;
   if (V::MASK && row.k == 0) return;
   if constexpr (K > 0) {
-    if (row.length <= REGISTER_ROW && (!V::MASK || row.k <= K)) return warp_topk<K>(row);
+    if (row.length <= LONGEST_IN_REGISTERS<K> && (!V::MASK || row.k <= K)) return warp_topk<K>(row);
   }
   if ((K == 0 || V::MASK) && row.length <= SHORT_ROW) return rank_by_warp(row);
 

@@ -68,13 +68,15 @@ template <class V> struct FloydArguments {
 
 template <class V, bool REPLACE> __global__ void draw_steps(const __grid_constant__ FloydArguments<V> call) {
   call.for_my_step([&](const Row<V>& row, u64 first, u64 i) {
-    if constexpr (REPLACE) row.write(i, random_below(row.stream, i, row.length));
-    else call.draws[first + i] = random_below(row.stream, i, row.length - row.k + i + 1);
+    if constexpr (REPLACE) return row.write(i, random_below(row.stream, i, row.length));
+    if (i == 0) call.sorted_lengths[row.task] = row.length > row.k ? row.k : 0;
+    if (row.length > row.k) call.draws[first + i] = random_below(row.stream, i, row.length - row.k + i + 1);
   });
 }
 
 template <class V> __global__ void mark_repeats(const __grid_constant__ FloydArguments<V> call) {
-  call.for_my_step([&](const Row<V>&, u64 first, u64 i) {
+  call.for_my_step([&](const Row<V>& row, u64 first, u64 i) {
+    if (row.length == row.k) return;
     call.repeats[first + call.steps[first + i]] = i && call.sorted[first + i] == call.sorted[first + i - 1];
   });
 }

@@ -60,7 +60,7 @@ def try_streaming(problem: Problem) -> bool:
         fits = ring_bytes + held + tuning.STREAM_STATIC_THREAD_BYTES * threads <= problem.plan.gpu.max_shared
         if (
             fits
-            and job.k <= shape.k
+            and job.k <= (shape.k if problem.item_bytes == 8 else shape.wide_k)
             and rows_each <= shape.rows_each
             and job.length * problem.score_bytes <= shape.row_bytes
         ):

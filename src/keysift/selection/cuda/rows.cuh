@@ -178,7 +178,7 @@ struct alignas(8) SortItem {
 
   __device__ __forceinline__ bool beats(const SortItem& other) const {
     if constexpr (sizeof(SortItem) == 8) return bit_cast<u64>(*this) < bit_cast<u64>(other);
-    else return key < other.key || (key == other.key && position < other.position);
+    else return (key < other.key) | ((key == other.key) & (position < other.position));
   }
 };
 

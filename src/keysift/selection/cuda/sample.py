@@ -7,7 +7,16 @@ from keysift.cuda.gpu import Kernel
 from keysift.cuda.plan import DeviceArray, Plan, Scalar
 from keysift.cuda.sort import SortColumns, plan_sort
 from keysift.selection import tuning
-from keysift.selection.cuda.arguments import FloydArguments, Job, PartsArguments, Randomness, RowWord, numbers
+from keysift.selection.cuda.arguments import (
+    CDF_ROW_BYTES,
+    COUNTER_BYTES,
+    CdfArguments,
+    FloydArguments,
+    Job,
+    Randomness,
+    RowWord,
+    numbers,
+)
 from keysift.selection.cuda.problem import THREADS, Rows
 from keysift.selection.cuda.topk import Planner
 from keysift.selection.ops import Options, SampleOptions, last_position
@@ -46,34 +55,35 @@ def plan_sample(
         plan.launch(load("draw_steps", replace), FloydArguments(job), ceil_div(out.size, THREADS), THREADS)
     else:
         draws, ordered, steps = (plan.scratch(out.nbytes) for _ in range(3))
-        call = FloydArguments(job, draws=draws, sorted=ordered, steps=steps, repeats=plan.scratch(out.size))
+        repeats, lengths = plan.scratch(out.size), plan.scratch(8 * tasks)
+        call = FloydArguments(job, draws=draws, sorted=ordered, steps=steps, repeats=repeats, sorted_lengths=lengths)
         blocks, size, results = ceil_div(out.size, THREADS), out.dtype.size, SortColumns(out, None)
         plan.launch(load("draw_steps", replace), call, blocks, THREADS)
         source, target = SortColumns(draws, None), SortColumns(ordered, steps)
-        plan_sort(plan, source, target, rows=tasks, length=k, key_bytes=size, payload_bytes=size)
+        plan_sort(plan, source, target, rows=tasks, length=k, key_bytes=size, payload_bytes=size, live_lengths=lengths)
         plan.launch(load("mark_repeats"), call, blocks, THREADS)
         plan.launch(load("resolve_steps"), call, blocks, THREADS)
-        plan_sort(plan, results, results, rows=tasks, length=k, key_bytes=size, payload_bytes=0)  # -1 sorts last.
+        plan_sort(plan, results, results, rows=tasks, length=k, key_bytes=size, payload_bytes=0, live_lengths=lengths)
 
 
 def _plan_cdf(plan: Plan, job: Job, variant: str) -> None:
-    path, threads, chunks = "selection/cuda/cdf.cuh", tuning.CDF_THREADS, tuning.CDF_THREADS * tuning.CDF_CHUNKS
-    filling, mean = (
-        tuning.CDF_BLOCKS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors,
-        job.edges // max(1, job.stored_rows),
-    )
-
-    def drawing(blocks: int) -> tuple[int, int]:
-        return blocks, min(ceil_div(job.k, threads), ceil_div(filling, blocks))
-
-    if mean < tuning.CDF_PART:
-        (kernel,) = plan.gpu.load(path, f"weighted_rows<{variant}>")
-        return plan.launch(kernel, job, drawing(ceil_div(32 * job.tasks, threads)), threads)
-    parts = min(max(mean // tuning.CDF_PART, min(mean // chunks, filling // job.tasks)), chunks - 1)
-    blocks = job.tasks * parts
-    call = PartsArguments(job, parts, *(plan.scratch(8 * blocks * words) for words in (1, 1, chunks)))
-    names = (f"{name}<{variant}>" for name in ("weigh_parts", "sum_parts", "draw_from_parts"))
-    weigh, add, draw = plan.gpu.load(path, *names)
-    plan.launch(weigh, call, blocks, threads)
-    plan.launch(add, call, blocks, threads, pdl=True)
-    return plan.launch(draw, call, drawing(job.tasks), threads, pdl=True)
+    threads, warps, edges = tuning.CDF_THREADS, tuning.CDF_THREADS // 32, job.edges
+    filling = tuning.CDF_BLOCKS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors
+    call = CdfArguments(job, warp_rows=min(ceil_div(job.tasks, filling * warps), 32))
+    blocks, shares = ceil_div(job.tasks, warps * call.warp_rows), ceil_div(job.k, threads)
+    names = "weighted_rows", "weigh_pieces", "sum_pieces", "draw_from_pieces"
+    first, weigh, add, draw = plan.gpu.load("selection/cuda/cdf.cuh", *(f"{name}<{variant}>" for name in names))
+    if edges > tuning.CDF_PIECE:
+        if job.rows.address:
+            edges = min(edges, max(edges * job.tasks // max(1, job.stored_rows), tuning.CHUNKED_SCORES_OF_WANTED_ROWS))
+        room = 2 * ceil_div(edges, tuning.CDF_PIECE)
+        call = call._replace(
+            counters=(counters := plan.scratch(COUNTER_BYTES)), long_rows=plan.scratch(CDF_ROW_BYTES * job.tasks),
+            piece_owners=plan.scratch(8 * room), totals=plan.scratch(8 * room),
+            sums=plan.scratch(8 * room * tuning.CDF_WARP_CHUNKS), piece_room=room,
+        )  # fmt: skip
+        plan.fill(counters, 0, COUNTER_BYTES)
+    plan.launch(first, call, (blocks, min(shares, ceil_div(filling, blocks))), threads)
+    if call.piece_room:
+        for kernel, wanted in (weigh, call.piece_room), (add, call.piece_room), (draw, job.tasks * shares):
+            plan.launch(kernel, call, min(wanted, kernel.resident_blocks(threads)), threads, pdl=True)

@@ -91,7 +91,7 @@ template <class V, int THREADS> struct CandidateBuffer {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       if (j) starts.at[j] = starts.at[j - 1] + sizes.at[j - 1];
-      crowded |= starts.at[j] < k && sizes.at[j] > STREAM_BUCKET;
+      crowded |= starts.at[j] < k && sizes.at[j] > (sizeof(SortItem<V>) == 8 ? STREAM_BUCKET : STREAM_WIDE_BUCKET);
     }
     histogram().bins[threadIdx.x] = starts;
     if (__syncthreads_or(crowded)) return false;

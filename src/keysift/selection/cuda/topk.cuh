@@ -1,7 +1,7 @@
 // Segmented top-k, with rows binned by length. `few_rows` does a small job alone. A large job takes the others in
 // turn: `short_rows` does those and lists the rest, `network_rows` does runs of rows that are alike and not long,
 // `middle_rows` gives a warp to each other middle row and to each piece of a long one, and `long_rows` (a block to
-// each) and `giant_rows` (the grid to each) finish from the chunk maxima.
+// each) and `giant_rows` (a team of blocks to each) finish from the chunk maxima.
 // Within a kernel, one thread group alone writes a row's results, and atomics hand out the slots of the lists.
 #pragma once
 #include "selection/cuda/by_block.cuh"
@@ -12,7 +12,7 @@ namespace ks::selection {
 
 struct Counters {
   u64 light, heavy, turns, pieces, long_rows, giant_rows, tiles;
-  u32 barrier;
+  u32 barrier;  // Each further team of `giant_rows` has counters of its own, for this alone.
 };
 static_assert(sizeof(Counters) == COUNTER_BYTES);
 
@@ -80,14 +80,14 @@ template <class V> struct TopKArguments {
 
   template <class Group, class Histogram, class Space>
   __device__ __forceinline__ void finish_long_row(Group& group, Histogram& histogram, PositionOf<V> slot,
-                                                  Space& space) const {
+                                                  Space& space, const Spill<V>& to) const {
     const LongRow<V> entry = lists.long_row(slot);
     const u64 first = entry.first_piece;
     const Row<V> row = Row<V>::load(job, entry.task);
     const bool chunked = entry.first_piece != entry.NO_PIECES && row.k && gains_from_chunks(row);
     const KeyOf<V>* maxima = chunked ? lists.maxima + first * PIECE_CHUNKS : nullptr;
     u32* const chunks = lists.best_chunks + first * PIECE_BEST_CHUNKS;
-    select_by_group(group, histogram, row, maxima, chunks, space, spill);
+    select_by_group(group, histogram, row, maxima, chunks, space, to);
   }
 };
 
@@ -99,6 +99,8 @@ __global__ void __launch_bounds__(WARP_KERNEL_THREADS, 8) few_rows(const __grid_
     WarpSpace<V> of_warp[WARPS];
     BlockSpace<V, WARP_KERNEL_THREADS> of_block;
   } space;
+  // Only where `row_ptr` gives the scores' addresses are their loads sure to stay behind the wait.
+  if constexpr (V::ROWS != EQUAL) pdl_wait(), pdl_launch_dependents();
   const PositionOf<V> first = PositionOf<V>(blockIdx.x) * WARPS;
   const Row<V> row = Row<V>::load(job, first + uniform_warp());
   const bool fits = V::ROWS == EQUAL || suits_warp(row);
@@ -238,22 +240,29 @@ __global__ void __launch_bounds__(THREADS, 1024 / THREADS) long_rows(const __gri
   BlockGroup<THREADS> block;
   const PositionOf<V> count = V::ROWS != EQUAL ? call.lists.counters->long_rows : call.job.tasks;
 #pragma unroll 1
-  for (PositionOf<V> i = blockIdx.x; i < count; i += gridDim.x) call.finish_long_row(block, space.histogram, i, space);
+  for (PositionOf<V> i = blockIdx.x; i < count; i += gridDim.x) {
+    call.finish_long_row(block, space.histogram, i, space, call.spill);
+  }
 }
 
-// A cooperative grid takes the giant rows one after another.
+// The blocks of a cooperative grid that share a `blockIdx.y` are a team, which takes one giant row at a time.
 template <class V>
 __global__ void __launch_bounds__(GRID_THREADS) giant_rows(const __grid_constant__ TopKArguments<V> call) {
   __shared__ BlockSpace<V, GRID_THREADS> space;
   const PositionOf<V> count = V::ROWS != EQUAL ? call.lists.counters->giant_rows : call.job.tasks;
   if (count == 0) return;
+  const u32 team = blockIdx.y;
   using Histogram = GridHistogram<PositionOf<V>, GRID_THREADS>;
   static_assert(Histogram::COPIES * Histogram::BINS == GRID_HISTOGRAM_COUNTS);
   static_assert(GridGroup<GRID_THREADS>::SCRATCH_BYTES_PER_BLOCK == GRID_SCRATCH_BYTES_PER_BLOCK);
-  GridGroup<GRID_THREADS> grid = {&call.lists.counters->barrier, call.grid_scratch};
-  Histogram histogram(grid, space.histogram, call.grid_histogram);
+  GridGroup<GRID_THREADS> grid = {&call.lists.counters[team].barrier, call.grid_scratch + 2 * team * gridDim.x};
+  Histogram histogram(grid, space.histogram, call.grid_histogram + team * (GRID_HISTOGRAM_COUNTS / 4));
+  Spill<V> spill = call.spill;
+  spill.handover += team * space.RESULTS;
 #pragma unroll 1
-  for (PositionOf<V> i = 0; i < count; ++i) call.finish_long_row(grid, histogram, call.job.tasks - 1 - i, space);
+  for (PositionOf<V> i = team; i < count; i += gridDim.y) {
+    call.finish_long_row(grid, histogram, call.job.tasks - 1 - i, space, spill);
+  }
 }
 
 // Each thread writes one result of a row that the merge sort has put in order.

@@ -86,11 +86,12 @@ class Planner(Problem):
             return
         if not self.ragged and (methods.try_network(self) or methods.try_streaming(self) or methods.try_sorting(self)):
             return
+        few_short = tuning.FEW_TASKS_PER_WINNER * self.thread_k or tuning.FEW_TASKS
         if self.ragged:
             few_edges = min(tuning.FEW_EDGES, max(PIECE, tuning.FEW_EDGES_PER_ROW * self.rows.number))
             few = job.tasks <= tuning.FEW_TASKS and job.edges <= few_edges
             one_launch = few and self.block_can_finish(WARP_KERNEL_THREADS)
-        elif self.longest <= tuning.SHORT_ROW and job.width <= tuning.SHORT_WIDTH and job.tasks > tuning.FEW_TASKS:
+        elif self.longest <= tuning.SHORT_ROW and job.width <= tuning.SHORT_WIDTH and job.tasks > few_short:
             self.short_rows(TopKArguments(job=job))
             return
         else:
@@ -99,7 +100,8 @@ class Planner(Problem):
             one_launch = fits and (job.k <= tuning.WARP_RESULTS or (fills and not self.sorts))
         if one_launch:
             blocks = ceil_div(32 * job.tasks, WARP_KERNEL_THREADS)
-            self.plan.launch(self.load("few_rows", self.warp_k), job, blocks, WARP_KERNEL_THREADS)
+            kernel = self.load("few_rows", self.warp_k)
+            self.plan.launch(kernel, job, blocks, WARP_KERNEL_THREADS, pdl=self.ragged and not self.mask)
         else:
             self.all_rows()
 
@@ -111,10 +113,17 @@ class Planner(Problem):
         """Launches at most the blocks that the GPU holds at once, which then loop over the work."""
         self.plan.launch(kernel, call, min(blocks, kernel.resident_blocks(threads)), threads, pdl=pdl)
 
+    def teams(self, keys: int) -> int:
+        """Counts the teams of `giant_rows` for rows that select among so many keys. With none, it does not run."""
+        if self.ragged:
+            return int(keys > tuning.GRID_OVERHEAD * self.job.heads)
+        blocks = self.multiprocessors // self.job.tasks
+        return self.job.tasks if keys * (blocks - 1) > tuning.GRID_OVERHEAD * blocks else 0
+
     def all_rows(self) -> None:
         plan, job, ragged = self.plan, self.job, self.ragged
         chunks, candidates = self.chunking()
-        has_grid = chunks + candidates > tuning.GRID_OVERHEAD * (job.heads if ragged else job.tasks)
+        teams = self.teams(chunks + candidates)
         listed = row_pieces = pieces = 0
         if ragged:
             chunked = job.edges * job.heads
@@ -124,7 +133,7 @@ class Planner(Problem):
         elif chunks and self.longest > (PIECE if job.tasks > self.multiprocessors else tuning.BLOCK_UNCHUNKED_ROW):
             row_pieces = ceil_div(self.longest + arguments.OCTET - 1, PIECE)
             pieces = row_pieces * job.tasks
-        counters = plan.scratch(arguments.COUNTER_BYTES)
+        counters = plan.scratch(counter_bytes := arguments.COUNTER_BYTES * max(teams, 1))
         lists = WorkLists(
             counters=counters,
             middle=plan.scratch(listed * self.position_bytes),
@@ -132,11 +141,11 @@ class Planner(Problem):
             piece_owners=plan.scratch(pieces * self.position_bytes * ragged),
             maxima=plan.scratch(pieces * tuning.PIECE_CHUNKS * self.key_bytes),
             best_chunks=plan.scratch(pieces * tuning.PIECE_BEST_CHUNKS * 4),
-            piece_room=pieces, row_pieces=row_pieces, has_grid=has_grid, workload=self.workload,
+            piece_room=pieces, row_pieces=row_pieces, has_grid=teams > 0, workload=self.workload,
         )  # fmt: skip
         call = TopKArguments(job=job, lists=lists)
-        if ragged or has_grid:
-            plan.fill(counters, 0, arguments.COUNTER_BYTES)
+        if ragged or teams:
+            plan.fill(counters, 0, counter_bytes)
         if ragged:
             tiles = ceil_div(job.tasks, SHORT_KERNEL_THREADS)
             call = call._replace(network=methods.network_of(self)._replace(tiles=plan.scratch(8 * tiles)))
@@ -147,29 +156,30 @@ class Planner(Problem):
         if ragged or pieces:
             blocks = ceil_div(32 * (pieces + listed), WARP_KERNEL_THREADS)
             self.persistent(self.load("middle_rows", self.warp_k), call, blocks, WARP_KERNEL_THREADS, pdl=ragged)
-        self.long_rows(call, by_blocks=ragged or not has_grid, by_grid=has_grid, pdl=ragged or pieces > 0)
+        self.long_rows(call, by_blocks=ragged or not teams, teams=teams, pdl=ragged or pieces > 0)
 
-    def long_rows(self, call: TopKArguments, *, by_blocks: bool, by_grid: bool, pdl: bool) -> None:
+    def long_rows(self, call: TopKArguments, *, by_blocks: bool, teams: int, pdl: bool) -> None:
         plan, tasks, small = self.plan, self.job.tasks, tuning.SMALL_BLOCK_THREADS
         width = 0 if self.block_can_finish(GRID_THREADS) else self.job.k
         by_radix = bool(width) and methods.suits_radix_sort(self)
         sizes = self.score_bytes if by_radix else self.key_bytes, self.position_bytes
         keys, positions = (plan.scratch(tasks * width * size) for size in sizes)
         counts = plan.scratch(tasks * 8 * bool(width))
-        handover = plan.scratch(by_grid * self.sort_items * GRID_THREADS * self.item_bytes)
+        handover = plan.scratch(teams * self.sort_items * GRID_THREADS * self.item_bytes)
         spill = Spill(positions=positions, counts=counts, width=width, handover=handover)
         call = call._replace(
             spill=spill._replace(scores=keys) if by_radix else spill._replace(keys=keys),
-            grid_scratch=plan.scratch(by_grid * self.multiprocessors * arguments.GRID_SCRATCH_BYTES_PER_BLOCK),
-            grid_histogram=plan.scratch(by_grid * arguments.GRID_HISTOGRAM_COUNTS * self.position_bytes),
+            grid_scratch=plan.scratch(bool(teams) * self.multiprocessors * arguments.GRID_SCRATCH_BYTES_PER_BLOCK),
+            grid_histogram=plan.scratch(teams * arguments.GRID_HISTOGRAM_COUNTS * self.position_bytes),
         )
         if width:
             plan.fill(counts, 0, 8 * tasks)
         if by_blocks:
             threads = small if self.block_can_finish(small) and tasks > self.multiprocessors else GRID_THREADS
             self.persistent(self.load("long_rows", threads), call, tasks, threads, pdl=pdl and not width)
-        if by_grid:
-            plan.launch(self.load("giant_rows"), call, self.multiprocessors, GRID_THREADS, cooperative=True)
+        if teams:
+            grid = self.multiprocessors // teams, teams
+            plan.launch(self.load("giant_rows"), call, grid, GRID_THREADS, cooperative=True)
         if by_radix:
             methods.sort_winners(self, call.spill)
         elif width:
