@@ -30,16 +30,28 @@ def test_short_rows_give_the_bits_of_the_cpu(gpu_backend, on_cpu, rng, monkeypat
             assert_all_same(gpu_backend, *((actual, expected) if logits else ([actual], [expected])))
 
 
-@pytest.mark.parametrize(("count", "vocab", "dtype"), [(70, 8193, np.float32), (12, 40_001, bfloat16)])
+SCALED_SHAPES = [(300, 1, np.float32), (300, 5, bfloat16), (300, 8, np.float32), (300, 35, np.float16)]
+SCALED_SHAPES += [(70, 8193, np.float32), (12, 40_001, bfloat16), (7, 131_075, np.float32)]
+
+
+@pytest.mark.parametrize(("count", "vocab", "dtype"), SCALED_SHAPES)
 def test_rows_that_are_only_divided(gpu_backend, on_cpu, rng, count, vocab, dtype):
     rows, filters = varied_batch(rng, count, vocab, True, dtype)
     temperature = filters["temperature"]
-    rows[0], rows[1], rows[2:4, [5000, -1]], rows[4, ::7], rows[5] = np.nan, -np.inf, np.inf, np.nan, 3
+    rows[0], rows[1], rows[2:4, [vocab // 2, -1]], rows[4, ::7], rows[5] = np.nan, -np.inf, np.inf, np.nan, 3
     temperature[:6] = 0, 0, 0, 0.5, 0.5, 0
     gpu_backend.assert_same(
         ks.filter_logits(gpu_backend.array(rows), temperature=gpu_backend.array(temperature)),
         on_cpu(ks.filter_logits, rows, temperature=temperature),
     )
+
+
+@pytest.mark.parametrize(("count", "vocab", "dtype"), SCALED_SHAPES)
+def test_rows_that_are_only_normalized(gpu_backend, on_cpu, rng, monkeypatch, count, vocab, dtype):
+    monkeypatch.setattr(tuning, "TILED_SHARE", 0)
+    rows, _ = varied_batch(rng, count, vocab, False, dtype)
+    rows[0], rows[1], rows[2, [vocab // 2, -1]], rows[3, ::7], rows[4, ::3], rows[5] = np.nan, 0, np.inf, np.nan, -1, 3
+    gpu_backend.assert_same(ks.filter_probs(gpu_backend.array(rows)), on_cpu(ks.filter_probs, rows))
 
 
 @pytest.mark.parametrize("has_top_p", [False, True])

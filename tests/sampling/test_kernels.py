@@ -29,8 +29,9 @@ def test_kernels_compile_and_draws_need_no_workspace(offline_gpu):
         (Options("logits", FILTERED_LOGPROBS, INT64, filters=NO_FILTER), FLOAT32, 4),
     ]:
         assert Plan(offline_gpu, SAMPLE, options, Spec((4, vocab), dtype), *[None] * 6).workspace == 0
-    unfiltered = Options("logits", FILTER, INT64, filters=NO_FILTER)
-    assert Plan(offline_gpu, SAMPLE, unfiltered, Spec((4, 2**23), FLOAT32), *[None] * 6).workspace <= 4 * 2048
+    for name in "logits", "probs":
+        unfiltered = Options(name, FILTER, INT64, filters=NO_FILTER)
+        assert Plan(offline_gpu, SAMPLE, unfiltered, Spec((4, 2**23), FLOAT32), *[None] * 6).workspace <= 4 * 2**14
     of_stage = "score_rows", "score_short_rows", "judge_drafts", "judge_short_drafts", "follow_chains"
     offline_gpu.assert_compiled_all("sampling", ("sample_short_rows", *of_stage))
 
@@ -44,7 +45,7 @@ def test_the_stage_compiles_and_its_workspace_follows_the_rows(offline_gpu):
         assert Plan(offline_gpu, STAGE, options, *verify).workspace <= 128 * n
         scored = options._replace(job=RAW_LOGPROBS, top_count=5)
         assert Plan(offline_gpu, STAGE, scored, *Inputs(Spec((n, 500), BFLOAT16))).workspace <= 128 * n
-    plain = "sample_rows", "sample_by_estimates", "sample_tiny_rows", "divide_tiles"
+    plain = "sample_rows", "sample_by_estimates", "sample_tiny_rows", "divide_tiles", "normalize_tiles"
     offline_gpu.assert_compiled_all("sampling", plain)
 
 

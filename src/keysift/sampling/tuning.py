@@ -57,14 +57,18 @@ SHORT_ITEMS = 31
 """A thread takes up to so many tokens of a short row. It must be odd, and below 64."""
 FILTERED_SHORT_ITEMS = 31
 """The quickselect has a bit of one word for each of a thread's tokens."""
+SCALED_SHORT_ITEMS = 15
+"""A row that is only scaled costs its loads and stores, which more lanes coalesce better."""
 MIN_SHORT_ITEMS = 5
 SHORT_THREADS_PER_MULTIPROCESSOR = 1024
 """Until the GPU has so many threads, rows are spread over more of them, down to `MIN_SHORT_ITEMS` for each."""
 
 TILE_THREADS: Final = 256
 TILE_LOADS: Final = 8
-TILES_PER_MULTIPROCESSOR = 16
-"""Rows that are only divided by the temperature are split until there are so many tiles."""
+TILES_PER_MULTIPROCESSOR, MAX_TILES = 16, 1024
+"""Rows that are only scaled are split until the GPU has the first number of tiles, or a row the second."""
+TILED_VOCAB, TILED_SHARE = 1 << 17, 8
+"""Probabilities take tiles from this length on, if there are so many multiprocessors for each row."""
 
 CPU_GRAIN = 200_000
 """So many tokens are worth a thread."""

@@ -109,7 +109,9 @@ class TileArguments(NamedTuple):
     sample: SampleArguments
     tiles: int
     bests: Annotated[Pointer, "u64*"]
-    """Each of a row's `tiles` leaves the sort key of its best token here."""
+    """Each of a row's `tiles` leaves the sort key of its best token here,"""
+    masses: Annotated[Pointer, "u64*"]
+    """and here its mass, if it holds probabilities."""
 
 
 @struct

@@ -181,6 +181,7 @@ sample_by_estimates(const __grid_constant__ SampleArguments call) {
   ParameterReader reader(call, request, threadIdx.x);
   cluster.wait_until_ready();
   pdl_wait();
+  pdl_launch_dependents();
   reader.load();
   ProbabilityScale scale = estimated.estimate();
   reader.publish(shared.parameters);

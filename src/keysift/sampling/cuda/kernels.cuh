@@ -53,7 +53,7 @@ sample_rows(const __grid_constant__ SampleArguments call) {
   };
   if (!request.exists) return set_nothing();
 
-  if constexpr (!Stage::IS_STAGED) pdl_wait();
+  if constexpr (!Stage::IS_STAGED) pdl_wait(), pdl_launch_dependents();
   reader.load();
   if constexpr (Stage::EDITS) shared.edits<Stage>().fill(call, request, reader, shared.parameters);
   GroupMaxima groups = maxima.build();

@@ -85,18 +85,22 @@ def _launch_draw(plan: Plan, call: Call, stage: str, arguments: SampleArguments)
     options, values, vocab = call.options, call.inputs.values, arguments.vocab
     form = f"{values.dtype.cuda}, {_SCALES[options.name]}, {call.draw_job}"
     is_plain_draw = stage == "NoStage" and options.job != FILTER
-    if is_plain_draw and options.filters == NO_FILTER and vocab <= tuning.TINY_VOCABS[-1]:
+    has_filters = options.filters != NO_FILTER
+    only_scales = stage == "NoStage" and options.job == FILTER and not has_filters
+    is_long = vocab >= tuning.TILED_VOCAB and arguments.rows * tuning.TILED_SHARE <= plan.gpu.multiprocessors
+    if stage == "NoStage" and not has_filters and vocab <= tuning.TINY_VOCABS[0 if only_scales else -1]:
         size = min(size for size in tuning.TINY_VOCABS if size >= vocab)
         (kernel,) = plan.gpu.load("sampling/cuda/tiny_rows.cuh", f"sample_tiny_rows<{form}, {size}>")
         grid = _grid(ceil_div(arguments.rows, tuning.SHORT_THREADS))
         plan.launch(kernel, arguments, grid, tuning.SHORT_THREADS, pdl=True)
-    elif _is_short(plan.gpu, arguments, options.filters != NO_FILTER):
-        has_filters = options.filters != NO_FILTER
+    elif _is_short(plan.gpu, arguments, has_filters):
         name = f"sample_short_rows<{form}, {options.over}, {stage}, {str(has_filters).lower()}>"
         items = tuning.FILTERED_SHORT_ITEMS if has_filters else tuning.SHORT_ITEMS
-        _launch_short(plan, "short_rows", name, items, arguments)
-    elif stage == "NoStage" and (options.name, options.job, options.filters) == ("logits", FILTER, NO_FILTER):
-        _launch_tiles(plan, values.dtype.cuda, arguments)
+        _launch_short(plan, "short_rows", name, tuning.SCALED_SHORT_ITEMS if only_scales else items, arguments)
+    elif only_scales and options.name == "logits":
+        _launch_tiles(plan, [f"divide_tiles<{values.dtype.cuda}, {launch}>" for launch in range(2)], arguments)
+    elif only_scales and is_long:
+        _launch_tiles(plan, [f"normalize_tiles<{values.dtype.cuda}, {launch}>" for launch in range(3)], arguments)
     elif is_plain_draw and options.name == "probs" and options.filters != ANY_FILTER:
         name = f"sample_by_estimates<{values.dtype.cuda}, {str(options.filters == ONLY_TOP_P).lower()}>"
         (kernel,) = plan.gpu.load("sampling/cuda/estimates.cuh", name)
@@ -194,11 +198,11 @@ def _launch_short(
     plan.launch(kernel, arguments, grid, threads, shared=4 * layers * threads * items, pdl=True)
 
 
-def _launch_tiles(plan: Plan, dtype: str, sample: SampleArguments) -> None:
-    names, threads = (f"divide_tiles<{dtype}, {mends}>" for mends in ("false", "true")), tuning.TILE_THREADS
+def _launch_tiles(plan: Plan, names: list[str], sample: SampleArguments) -> None:
+    threads = tuning.TILE_THREADS
     filling = ceil_div(tuning.TILES_PER_MULTIPROCESSOR * plan.gpu.multiprocessors, max(1, sample.rows))
-    tiles = min(filling, ceil_div(sample.vocab, threads * tuning.TILE_LOADS), threads)
-    arguments = TileArguments(sample, tiles, bests=plan.scratch(8 * sample.rows * tiles))
+    tiles = min(filling, ceil_div(sample.vocab + 31, threads * tuning.TILE_LOADS), tuning.MAX_TILES)
+    arguments = TileArguments(sample, tiles, *(plan.scratch(8 * sample.rows * tiles) for _ in range(2)))
     for kernel in plan.gpu.load("sampling/cuda/unfiltered.cuh", *names):
         plan.launch(kernel, arguments, sample.rows * tiles, threads, pdl=True)
 

@@ -70,8 +70,8 @@ __device__ __forceinline__ Kept find_nucleus(
   // Top-p drops at least so many times the best token's weight. A token is never needed if a whole row of its like
   // could not fill that, and most rows need only tokens of which a few thousand would.
   f32 dropped = (1.0f - top_p) * fmaxf(f32(needed) / f32(weight_of(scale, scale.top)), 1.0f);
-  low = max(low, scale.at_least(fminf(dropped / (4.0f * maxima.row.length), 1.0f)));
-  SortKey guess = scale.at_least(fminf(dropped / LIKELY_TAIL_TOKENS, 1.0f));
+  low = max(low, scale.near(fminf(dropped / (4.0f * maxima.row.length), 1.0f)));
+  SortKey guess = scale.near(fminf(dropped / LIKELY_TAIL_TOKENS, 1.0f));
   return find_prefix<WANTS_THRESHOLD>(
       cluster, maxima, ByMass<Scale>{scale}, needed, low, guess, key_of(scale.top, 0), histogram, scratch);
 }

@@ -1,5 +1,5 @@
 // Inverse transform sampling from a few unfiltered tokens, such as a policy's actions. One thread takes each row, in
-// registers, and gives the token that `sample_rows` gives.
+// registers, and gives the token or the filtered row that `sample_rows` gives.
 #pragma once
 #include "cuda/include/half.cuh"
 #include "cuda/include/sync.cuh"
@@ -49,7 +49,16 @@ __global__ void __launch_bounds__(SHORT_THREADS) sample_tiny_rows(const __grid_c
   }
 
   Kept kept = {0, is_greedy ? weight_of(scale, top) : sum.total()};
-  if constexpr (JOB == RAW_LOGPROBS) {
+  if constexpr (JOB == FILTER) {
+    f32* out = call.floats + number * vocab;
+    bool is_full = false;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool is_kept = values[i] >= least && !is_full;
+      is_full |= is_kept && is_greedy;
+      if (i < vocab) out[i] = is_kept ? scale.filtered(values[i], kept.mass) : Scale::dropped();
+    }
+  } else if constexpr (JOB == RAW_LOGPROBS) {
     if (scale.temperature != 1.0f || is_greedy) {
       Scale raw(top, 1.0f);
       Prefix prefix(raw.all());
@@ -58,7 +67,9 @@ __global__ void __launch_bounds__(SHORT_THREADS) sample_tiny_rows(const __grid_c
       for (int i = 0; i < vocab; ++i) kept.mass += weight_of(raw, prefix.mask(to_f32(source[i]), i));
     }
   }
-  call.set_token<JOB, false>(number, key_of(JOB == TOKENS ? top : to_f32(source[index]), index), scale, kept);
+  if constexpr (JOB != FILTER) {
+    call.set_token<JOB, false>(number, key_of(JOB == TOKENS ? top : to_f32(source[index]), index), scale, kept);
+  }
 }
 
 }  // namespace ks::sampling

@@ -87,6 +87,7 @@ __device__ __forceinline__ u64 mass_needed(f32 p, u64 total) {
 // - `LOWEST`, the least value with any weight, and `all()`, the threshold that keeps the tokens with weight;
 // - `share(x)`, from 0 to 1, and 0 for NaN and below `LOWEST`. An infinite `top` counts as the largest float;
 // - `at_least(ratio)`, the threshold that keeps the tokens weighing at least `ratio` times as much as the best;
+// - `near(ratio)`, which is quicker, and does that for a ratio within a thousandth of this one;
 // - `distance(x)`, which never falls as x falls from `top`, roughly as the logarithm of the weight does;
 // - `filtered(x, mass)` and `dropped()`, which a filtered row holds for a kept token and for any other.
 
@@ -102,6 +103,7 @@ struct ProbabilityScale {
   __device__ SortKey all() const { return threshold_at(top == infinity() ? top : LOWEST); }
   __device__ f32 share(f32 x) const { return __saturatef(x * factor); }
   __device__ SortKey at_least(f64 ratio) const { return threshold_at_least(ratio * f64(top)); }
+  __device__ SortKey near(f32 ratio) const { return at_least(ratio); }
   __device__ f32 distance(f32 x) const { return f32(__float_as_uint(top) - __float_as_uint(x)); }
   __device__ f32 filtered(f32 x, u64 mass) const { return share(finite(x)) * FULL_WEIGHT / f32(mass); }
   __device__ static f32 dropped() { return 0.0f; }
@@ -119,6 +121,9 @@ struct LogitScale {
   __device__ f32 share(f32 x) const { return power_of_two(fmaxf(fmaf(x, 0.5f, shift) * rate, -64.0f)); }
   __device__ SortKey at_least(f64 ratio) const {
     return threshold_at_least(f64(top) + f64(finite(temperature)) * natural_log(ratio));
+  }
+  __device__ SortKey near(f32 ratio) const {
+    return threshold_at_least(f64(top) + f64(finite(temperature)) * (0.693147f * log2f(ratio)));
   }
   __device__ f32 distance(f32 x) const { return -fmaf(x, 0.5f, shift); }
   __device__ f32 filtered(f32 x, u64) const { return x == infinity() ? x : x / temperature; }
