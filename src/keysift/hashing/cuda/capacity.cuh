@@ -5,19 +5,24 @@
 
 namespace ks::hashing {
 
-// Returns the entry of `seen` for the key at position `i`. An entry holds `n - position` of its key's first occurrence
+struct Noted {
+  i64 entry;
+  bool fresh;  // It is true if this thread took the entry.
+};
+
+// Finds the entry of `seen` for the key at position `i`. An entry holds `n - position` of its key's first occurrence
 // so far: once it is not zero, only positions with that same key replace it.
 template <class T>
-__device__ __forceinline__ i64 note_occurrence(const typename T::Batch& batch, i64 i, u64 tag, u32* seen) {
+__device__ __forceinline__ Noted note_occurrence(const typename T::Batch& batch, i64 i, u64 tag, u32* seen) {
   i64 n = batch.size;
   u32 mine = n - i;
   for (i64 entry = __umul64hi(tag, 2 * n);; entry = entry + 1 == 2 * n ? 0 : entry + 1) {
     u32 other = __ldca(seen + entry);
     if (!other) other = atomicCAS(seen + entry, 0u, mine);
-    if (!other) return entry;
+    if (!other) return {entry, true};
     if (T::same_key(batch[i], batch[n - other])) {
       if (other < mine) atomicMax(seen + entry, mine);
-      return entry;
+      return {entry, false};
     }
   }
 }
@@ -31,7 +36,7 @@ __device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, co
 
   u32 missing = 0;
   grid_stride(n, [&](i64 i) {
-    bool present = batch.has(i) && table.find(batch[i], T::tag_of(batch[i], call.seed)).slot != NONE;
+    bool present = call.count && batch.has(i) && table.find(batch[i], T::tag_of(batch[i], call.seed)).slot != NONE;
     scratch.accepted[i] = present;
     missing += batch.has(i) && !present;
   });
@@ -44,10 +49,15 @@ __device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, co
     auto first_of = [&](i64 i) { return n - scratch.seen[scratch.where[i]]; };
     grid_stride(2 * n, [&](i64 entry) { scratch.seen[entry] = 0; });
     call.sync();
+    u32 distinct = 0;
     for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
-      if (live && waits(i)) scratch.where[i] = note_occurrence<T>(batch, i, tag, scratch.seen);
+      if (!live || !waits(i)) return;
+      const Noted noted = note_occurrence<T>(batch, i, tag, scratch.seen);
+      scratch.where[i] = noted.entry, distinct += noted.fresh;
     });
+    add_block_sum(&scratch.tallies->distinct, distinct);
     call.sync();
+    if (i64(scratch.tallies->distinct) <= room) return batch;
     grid_stride_by_warp(0, n, [&](i64 i, bool live) {
       u32 word = __ballot_sync(ALL_LANES, live && waits(i) && first_of(i) == i);
       if (lane_index() == 0) scratch.firsts[i / WARP] = word;
@@ -55,14 +65,13 @@ __device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, co
     call.sync();
     Ranks ranks(call.barrier, scratch.firsts, n, scratch.ranks);
     grid_stride(n, [&](i64 i) {
-      if (waits(i)) scratch.accepted[i] = ranks.total <= room || ranks.before(first_of(i)) < room;
+      if (waits(i)) scratch.accepted[i] = ranks.before(first_of(i)) < room;
     });
     call.sync();
     if constexpr (T::IN_ROWS) {
       grid_stride(ceil_div<i64>(n, WARP), [&](i64 word) { scratch.firsts[word] = 0; });
       call.sync();
     }
-    if (ranks.total <= room) return batch;
   }
   if (thread_in_grid() == 0) table.header->overflowed = 1;
   return {batch.keys, scratch.accepted, n};

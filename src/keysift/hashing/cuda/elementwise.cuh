@@ -41,10 +41,25 @@ __device__ __forceinline__ void accumulate(const T& table, const Call& call, con
                                            const Source<typename T::Value>& values, const Scratch& scratch) {
   __shared__ Adder<typename T::ValueType> adder;
   adder.start();
-  claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) {
-    if (T::VALUES > 1) scratch.where[i] = cell;
-    else if (cell != NONE) adder.add(table.value_in(cell), values[i]);
-  });
+  if constexpr (T::IN_ROWS) {
+    claim_cells(table, call, batch, scratch, [&](i64 i, i64 cell, bool) {
+      if (T::VALUES > 1) scratch.where[i] = cell;
+      else if (cell != NONE) adder.add(table.value_in(cell), values[i]);
+    });
+  } else {
+    // A frequent key has only one scout, so scouts leave the partial sums to the repeats that follow them.
+    u32 added = 0;
+    bool is_scout = true;
+    for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
+      if (live && batch.has(i)) {
+        const Claimed claimed = table.slots.claim(tag, 0);
+        added += claimed.fresh;
+        adder.add(table.value_in(claimed.slot), values[i], !is_scout);
+      }
+      is_scout = false;
+    });
+    add_block_sum(&table.header->count, added);
+  }
   if constexpr (T::VALUES > 1) {
     call.sync();
     auto add = [&](i64, i64 cell, i64 column, auto value) { adder.add(table.value_in(cell) + column, value); };

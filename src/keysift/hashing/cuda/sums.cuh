@@ -84,10 +84,10 @@ template <class Rule> struct Combiner : Rule {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void add(Value* cell, Value bits) {
+  __device__ __forceinline__ void add(Value* cell, Value bits, bool may_combine = true) {
     u64 address = reinterpret_cast<u64>(cell);
     u32 home = u32(address) * 0x9e3779b1u >> (32 - PARTIAL_SUM_BITS);
-    for (int way = 0; way < 2; ++way) {
+    for (int way = 0; may_combine && way < 2; ++way) {
       u64 owner = *static_cast<volatile u64*>(cells + (home ^ way));
       if (!owner) owner = atomicCAS(cells + (home ^ way), 0ull, address);
       if (!owner || owner == address) return Rule::add_to_block(partials + (home ^ way), Rule::partial_of(bits));

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(EVICT_THREADS, EVICT_BLOCKS_PER_SM)
       if (!live || arguments.where[i] >= NONE) return;
       u64 tag = T::tag_of(batch[i], seed);
       i64 half = (tag >> 1 & 1) * 2 * n;  // Two sets share the keys, which keeps their probes short.
-      arguments.where[i] = in_seen(half + note_occurrence<T>(batch, i, tag, arguments.seen + half));
+      arguments.where[i] = in_seen(half + note_occurrence<T>(batch, i, tag, arguments.seen + half).entry);
     });
     grid_sync(barrier);
   }
