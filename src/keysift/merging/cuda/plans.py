@@ -32,6 +32,11 @@ def _prepare(
     return merge, arguments, tiles
 
 
+def _may_overlap(plan: Plan, arguments: MergeArguments, blocks: int) -> bool:
+    """A merge overlaps its own list of splits, or if short, the kernel before. More blocks would be spread unevenly."""
+    return arguments.splits.listed > 0 or blocks <= plan.gpu.multiprocessors
+
+
 def plan_merge(
     plan: Plan, options: MergeOptions, a: DeviceArray, b: DeviceArray, merged: DeviceArray,
     index: DeviceArray | None = None,
@@ -41,7 +46,7 @@ def plan_merge(
     tiling = tuning.SHORT if merged.nbytes <= plan.gpu.l2_bytes else long
     kernel, arguments, tiles = _prepare(plan, name, tiling, options.descending, a, b)
     arguments = arguments._replace(merged=merged, positions=index)
-    plan.launch(kernel, arguments, tiles, tiling.threads, pdl=arguments.splits.listed > 0)
+    plan.launch(kernel, arguments, tiles, tiling.threads, pdl=_may_overlap(plan, arguments, tiles))
 
 
 def _windows(plan: Plan, tile: int, tiles: int, entry_bytes: list[int]) -> tuple[int, int]:
@@ -67,7 +72,13 @@ def plan_merge_by_key(plan: Plan, options: ByKeyOptions, a: DeviceArray, b: Devi
             leaf_count=len(group),
             leaves=(*group, *[Leaf()] * (most - len(group))),
         )
-        plan.launch(kernel, arguments, (tiles, slices), tiling.threads, pdl=not start and keys.splits.listed > 0)
+        plan.launch(
+            kernel,
+            arguments,
+            (tiles, slices),
+            tiling.threads,
+            pdl=not start and _may_overlap(plan, keys, tiles * slices),
+        )
 
 
 def plan_find_disorder(plan: Plan, descending: bool, keys: DeviceArray, first: DeviceArray) -> None:

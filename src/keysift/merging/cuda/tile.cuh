@@ -64,6 +64,7 @@ template <class Tiling> struct Tile {
   __device__ __forceinline__ Tile(const Inputs<Tiling>& inputs, const Splits& splits, Key* keys) {
     __shared__ i64 found[2];
     i64 a_last;
+    if (!splits.listed) pdl_wait(), pdl_launch_dependents();
     if (blockIdx.x >= splits.first_listed) {
       pdl_wait();
       a_first = splits.list[blockIdx.x - splits.first_listed];
