@@ -94,13 +94,15 @@ def out_of_memory():
 
 @pytest.mark.parametrize("fault", ["memory", "interrupt"])
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, name, fault):
+def test_a_fault_at_any_step_of_growth_loses_nothing(backend, rng, request, name, fault):
     if backend.library == "jax":
         pytest.skip("JAX allocates inside XLA")
     small, large = ([backend.array(array) for array in batch(rng, n)] for n in (30, 6000))
     place, step = backends.backend_of(small[0], "keys"), CONTAINERS[name][0]
     cause = out_of_memory if fault == "memory" else lambda: os.kill(os.getpid(), signal.SIGINT)
     error = MemoryError if fault == "memory" else KeyboardInterrupt
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     for turn in range(1, 30):
         ours, twin = (new_container(name, backend, 10, grow=True) for _ in range(2))
         write(ours, *small[:2]), write(twin, *small[:2])
