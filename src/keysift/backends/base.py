@@ -67,6 +67,13 @@ class Backend(ABC):
             raise TypeError(f"{name} is {given}, which {dtype} cannot hold without loss; {remedy}")
         return self.cast(array, dtype)
 
+    def is_ready(self, value: Any) -> bool:
+        """Returns true only for an array of a known dtype that `asarray` would return as it is.
+
+        Small calls ask this first, to skip their conversions. A backend need not say so of any.
+        """
+        return False
+
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
         """Works like `asarray`, but leaves evenly spaced rows where they are. Also returns their stride in elements."""
         array = self.asarray(value, name)
@@ -235,7 +242,7 @@ class Backend(ABC):
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
         """Returns a fresh (seed, offset) from a generator or the library's default one.
 
-        The seed is a signed 64-bit number; or a 0-d int64 array, where each replay of a graph must draw anew.
+        The seed is a number, of which 64 bits count; or a 0-d int64 array, where each replay of a graph must draw anew.
         """
 
     def wait_stream(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:

@@ -12,16 +12,14 @@ from keysift.backends.checks import as_integer
 from keysift.core.dtypes import to_signed
 
 
-def _fresh_seed(backend: Backend, generator: Any) -> int | Array:
-    """The generator's position goes into the seed, so that no `offset` of the caller's can lead back to a used one."""
-    seed, position = backend.draw_seed(generator)
-    return (seed + position * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63 if position else seed
-
-
 def take_seed(backend: Backend, seed: Any, generator: Any, rows: tuple[int, ...]) -> tuple[Array | None, int]:
     """Takes one seed, or one for each of a shape of `rows`. Without any, it draws one."""
     if seed is None:
-        seed = _fresh_seed(backend, generator)
+        seed, position = backend.draw_seed(generator)
+        if type(seed) is int:  # With the position in it, no `offset` of the caller's can lead back to a used one.
+            seed = ((seed + position * 0x9E3779B97F4A7C15 + 2**63) & (2**64 - 1)) - 2**63
+            if not backend.compiles_scalars:
+                return None, seed
     elif generator is not None:
         raise ValueError("seed and generator were both given; pass one of them")
     return _take_words(backend, seed, "seed", rows)

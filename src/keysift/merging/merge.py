@@ -83,15 +83,20 @@ def merge(
     if type(descending) is not bool or type(return_index) is not bool:
         descending, return_index = as_flag(descending, "descending"), as_flag(return_index, "return_index")
     index_dtype = backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
-    keys = _take_pair(backend, a, b, "a", "b", keys=True)
+    keys: tuple[Array, Array] = a, b
+    if not (are_ready := backend.is_ready(a) and backend.is_ready(b) and keys[0].dtype is keys[1].dtype):
+        keys = _take_pair(backend, a, b, "a", "b", keys=True)
     tracked = backend.tracks_gradient(keys[0]) or backend.tracks_gradient(keys[1])
     index_dtype = index_dtype if return_index or tracked else None
     is_usual = index_dtype is dtypes.INT64 and not descending
     outputs = backend.run(MERGE, keys, _USUAL if is_usual else MergeOptions(descending, index_dtype))
-    _check_order(backend, (a, b), keys, descending, check)
+    if not (are_ready and check is None and backend.on_gpu):
+        _check_order(backend, (a, b), keys, descending, check)
     if tracked:
         outputs[0] = _link_gradient(backend, outputs[0], keys, outputs[1])
-    return Merged(*outputs) if return_index else outputs[0]
+    if not return_index:
+        return outputs[0]
+    return tuple.__new__(Merged, outputs) if are_ready else Merged(*outputs)  # Dynamo cannot follow the quicker way.
 
 
 def merge_by_key(

@@ -104,7 +104,7 @@ class PriorityQueue(Container):
             return
         store = self._store or self._first_store(keys, values)
         batch = store.batch(keys, values, mask)
-        most = self._most + len(batch.keys)
+        most = self._most + batch.keys.shape[0]
         if self._grow and most > store.form.capacity:
             held = self._most and int(store.size)
             most = held + batch.unmasked()

@@ -72,8 +72,9 @@ class Store:
     def batch(self, keys: Any, values: Any, mask: Any) -> Batch:
         backend, form = self.backend, self.form
         keys = backend.asarray(keys, "keys", form.key_dtype)
-        n = batch_length(keys, form.key_shape)
-        mask = as_mask(backend, mask, (n,))
+        n = keys.shape[0] if keys.ndim == 1 and not form.key_shape else batch_length(keys, form.key_shape)
+        if mask is not None:
+            mask = as_mask(backend, mask, (n,))
         if values is None:
             if form.leaves:
                 raise ValueError("values must be given, as this queue holds values; got None")

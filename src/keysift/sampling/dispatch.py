@@ -42,9 +42,10 @@ def run(
 ) -> list[Array]:  # fmt: skip
     """Returns the `Outputs`. `more` are further `Options`, which only a call with a stage has."""
     backend = backend_of(values, name)
-    if isinstance(values, (list, tuple)):
-        values = backend.asarray(values, name, FLOAT64)
-    values, stride, inner, outer_stride = rows_in_place(backend, values, name)
+    if backend.is_ready(values) and (shape := values.shape):
+        stride, inner, outer_stride = shape[-1], 0, 0
+    else:
+        values, stride, inner, outer_stride = rows_in_place(backend, values, name)
     if backend.dtype(values) is FLOAT64:
         values = backend.detach(values)
         is_edited = stage is not None and (stage.bias is not None or stage.penalties is not None)

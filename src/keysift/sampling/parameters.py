@@ -23,6 +23,8 @@ _HUGE = 2**200
 
 def rows_in_place(backend: Backend, values: Any, name: str) -> tuple[Array, int, int, int]:
     """Returns the values, and the `stride`, `inner` and `outer_stride` of their rows. It copies only if it must."""
+    if isinstance(values, (list, tuple)):
+        values = backend.asarray(values, name, FLOAT64)
     if getattr(values, "ndim", 0) > 2 and (strides := backend.strides(values)):
         shape = tuple(values.shape)
         for axis in range(1, len(shape) - 1) if row_stride(shape, strides) is None else ():

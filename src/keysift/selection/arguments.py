@@ -6,12 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keysift.backends import Array, Backend, as_count, as_dtype, backend_of, is_literal, wants_check
-from keysift.core.dtypes import FLOAT64, INT64, DType
-
-
-def take_index_dtype(backend: Backend, index_dtype: Any) -> DType:
-    return backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
+from keysift.backends import Array, Backend, as_count, backend_of, is_literal, wants_check
+from keysift.core.dtypes import FLOAT64, INT64
 
 
 def take_k(backend: Backend, k: Any, rows: int) -> tuple[int, Array | None]:

@@ -7,10 +7,16 @@ from typing import Any, Generic
 
 from typing_extensions import NamedTuple
 
-from keysift.backends import Array, Backend, as_count, as_flag, as_integer, backend_of
+from keysift.backends import Array, Backend, as_count, as_dtype, as_flag, as_integer, backend_of
+from keysift.core.dtypes import INT64
 from keysift.core.typing import A, A_co, Integers, Like
-from keysift.selection.arguments import take_groups, take_index_dtype, take_integers, take_k, take_rows
+from keysift.selection.arguments import take_groups, take_integers, take_k, take_rows
 from keysift.selection.ops import DENSE_TOPK, GROUP_TOPK, ROW_TOPK, Options
+
+_USUAL = tuple(Options(k, True, INT64) for k in range(129))
+"""Most small calls have these options, and building them would show in their time."""
+_new_tuple = tuple.__new__
+"""It makes a named tuple in half the time that the class takes, but Dynamo cannot follow it."""
 
 
 class TopK(NamedTuple, Generic[A_co]):
@@ -50,10 +56,12 @@ def segment_topk(
     [[1, 2], [3, -1]]
     """
     backend = backend_of(scores, "scores")
-    scores = backend.asarray(scores, "scores")
+    if not backend.is_ready(scores):
+        scores = backend.asarray(scores, "scores")
     options = _options(backend, k, largest, sorted, index_dtype)
-    bounds, wanted = take_rows(backend, row_ptr, rows, check, "len(scores)", scores.shape[0] if scores.ndim else None)
-    values, indices = backend.run(ROW_TOPK, (bounds, scores, None, wanted), options)
+    if not (rows is None and check is None and backend.on_gpu and backend.is_ready(row_ptr)):
+        row_ptr, rows = take_rows(backend, row_ptr, rows, check, "len(scores)", _length(scores))
+    values, indices = backend.run(ROW_TOPK, (row_ptr, scores, None, rows), options)
     return TopK(
         _with_gradient(backend, values, scores, indices) if backend.tracks_gradient(scores) else values, indices
     )
@@ -72,7 +80,7 @@ def segment_topk_mask(
     """
     backend = backend_of(scores, "scores")
     scores = backend.asarray(scores, "scores")
-    bounds, _ = take_rows(backend, row_ptr, None, check, "len(scores)", scores.shape[0] if scores.ndim else None)
+    bounds, _ = take_rows(backend, row_ptr, None, check, "len(scores)", _length(scores))
     k, row_k = take_k(backend, k, max(bounds.shape[0] - 1, 0) if bounds.ndim else 0)
     return backend.run(ROW_TOPK, (bounds, scores, row_k, None), Options(k, as_flag(largest, "largest"), None))[0]
 
@@ -133,6 +141,12 @@ def topk(
     [[0, -1], [0, 3]]
     """
     backend = backend_of(scores, "scores")
+    table: Array = scores
+    if lengths is None and type(dim) is int and dim == -1 and backend.is_ready(table) and table.ndim:
+        outputs = backend.run(DENSE_TOPK, (table, None), _options(backend, k, largest, sorted, index_dtype))
+        if backend.tracks_gradient(table):
+            outputs[0] = backend.link_gradient(outputs[0], table, outputs[1], table.ndim - 1)
+        return _new_tuple(TopK, outputs)
     table, stride = backend.as_rows(scores, "scores")
     shape, dim = tuple(table.shape), as_integer(dim, "dim")
     if not shape:
@@ -162,8 +176,20 @@ def topk(
 def _options(
     backend: Backend, k: Any, largest: Any, sorted: Any, index_dtype: Any, stride: int | None = None
 ) -> Options:
-    index_dtype = take_index_dtype(backend, index_dtype)
+    index_dtype = backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
+    if (
+        largest is sorted is True
+        and index_dtype is INT64
+        and stride is None
+        and type(k) is int
+        and 0 <= k < len(_USUAL)
+    ):
+        return _USUAL[k]
     return Options(as_count(k, "k"), as_flag(largest, "largest"), index_dtype, 0, as_flag(sorted, "sorted"), stride)
+
+
+def _length(scores: Array) -> int | None:
+    return scores.shape[0] if scores.ndim else None
 
 
 def _with_gradient(backend: Backend, values: Array, scores: Array, indices: Array) -> Array:

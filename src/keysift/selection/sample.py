@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from keysift.backends import as_count, as_flag, backend_of, is_literal
+from keysift.backends import as_count, as_dtype, as_flag, backend_of, is_literal
 from keysift.backends.seeds import take_offset, take_seed
 from keysift.core.dtypes import FLOAT64
 from keysift.core.typing import A, Integers, Like
-from keysift.selection.arguments import take_index_dtype, take_rows
+from keysift.selection.arguments import take_rows
 from keysift.selection.ops import ROW_SAMPLE, SampleOptions, last_position
 
 
@@ -31,7 +31,8 @@ def segment_sample(
     [[0, 1, -1], [2, 4, 5]]
     """
     backend = backend_of(row_ptr, "row_ptr")
-    options = SampleOptions(as_count(k, "k"), as_flag(replace, "replace"), take_index_dtype(backend, index_dtype))
+    index_dtype = backend.index_dtype if index_dtype is None else as_dtype(index_dtype, "index_dtype")
+    options = SampleOptions(as_count(k, "k"), as_flag(replace, "replace"), index_dtype)
     if weights is None:
         masses, name, edges = None, "the end of index_dtype", last_position(options.index_dtype)
     else:

@@ -17,7 +17,6 @@ from keysift.backends.torch import transforms
 from keysift.backends.torch.eager import TorchBackend
 from keysift.backends.torch.hooks import cuda_entry_points
 from keysift.backends.torch.memory import address_of, is_transforming
-from keysift.core.dtypes import to_signed
 from keysift.core.operation import Operation, Spec
 
 _current_device, _current_stream, _is_capturing, _allocate = cuda_entry_points()
@@ -39,7 +38,9 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         torch.cuda.init()
-        self._index = device.index
+        self._index, self._is_only_gpu = device.index, torch.cuda.device_count() == 1
+        self._default_generator = torch.cuda.default_generators[device.index]
+        self._default_advances = _advances(self._default_generator)
         self._open_gpu(device.index)
 
     def run(
@@ -47,7 +48,7 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
     ) -> list[Array]:
         if is_transforming():
             return transforms.run(self, operation, inputs, options, scalars)
-        if _current_device() != self._index:
+        if not self._is_only_gpu and _current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self.run(operation, inputs, options, scalars)
         key = [operation, options]
@@ -87,7 +88,7 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
 
     def draw_seed(self, generator: Any) -> tuple[int | Array, int]:
         if generator is None:
-            source = torch.cuda.default_generators[self._index]
+            source = self._default_generator
         elif isinstance(generator, torch.Generator) and generator.device.type == "cuda":
             source = generator
         else:
@@ -96,9 +97,9 @@ class TorchCudaBackend(GpuBackend, TorchBackend):
         if source is None or _is_capturing() or is_transforming():
             return self._seed_tensor(generator), 0
         with _drawing:
-            offset = next(_advances(source))[1]
+            offset = next(self._default_advances if generator is None else _advances(source))[1]
         # The constant keeps these draws apart from PyTorch's own, and from those of an explicit equal seed.
-        return to_signed(source.initial_seed() ^ 0x9E3779B97F4A7C15), offset
+        return source.initial_seed() ^ 0x9E3779B97F4A7C15, offset
 
     def wait_stream(self, previous: Any, state: Callable[[], Sequence[Array]]) -> Any:
         if previous is not None and previous[0] == _current_stream(self._index):

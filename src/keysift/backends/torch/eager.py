@@ -19,7 +19,7 @@ from keysift.backends.base import Array, Backend, row_stride, run_on_host
 from keysift.backends.numpy import cast_on_host, dtype_of, numpy_dtype, to_host
 from keysift.backends.torch import memory, transforms
 from keysift.backends.torch.hooks import DUAL_LEVEL, layers_of, untransformed
-from keysift.backends.torch.memory import is_transforming
+from keysift.backends.torch.memory import PLAIN_TYPES, is_transforming
 from keysift.core import dtypes
 from keysift.core.dtypes import DType
 from keysift.core.operation import Operation
@@ -39,20 +39,6 @@ def _like(tensor: Array, original: Array) -> Array:
     return tensor if tensor.dtype == original.dtype else transforms.view(tensor, original.dtype)
 
 
-def _is_plain(tensor: Array) -> bool:
-    """Makes the quick test that nearly every `torch.Tensor` passes; `memory.as_plain` looks into the others.
-
-    Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
-    """
-    if is_dynamo_compiling():
-        return True
-    try:
-        has_memory = tensor.data_ptr() > 16 * tensor.storage_offset() or tensor.numel() == 0
-        return has_memory and not (tensor.is_neg() or tensor.is_nested)
-    except RuntimeError:
-        return False
-
-
 class TorchBackend(Backend):
     """Tensors in host memory, and the base of the other PyTorch backends."""
 
@@ -62,30 +48,40 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def is_ready(self, value: Any, may_stride: bool = False) -> bool:
+        """Makes the quick test that nearly every tensor passes; `memory.as_plain` looks into the others.
+
+        Without memory, a tensor has no address, or that of its offset from 0. No element is wider than 16 bytes.
+        """
+        if type(value) not in PLAIN_TYPES or value.device != self.device or value.dtype not in _DTYPES:
+            return False
+        if is_dynamo_compiling():
+            return may_stride or bool(value.is_contiguous())
+        try:
+            has_memory = value.data_ptr() > 16 * value.storage_offset() or value.numel() == 0
+            return has_memory and not (value.is_neg() or value.is_nested) and (may_stride or value.is_contiguous())
+        except RuntimeError:
+            return False
+
     def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
-        if type(value) is Tensor and value.device == self.device:
-            given = _DTYPES.get(value.dtype)
-            if given and (dtype is None or given is dtype) and _is_plain(value) and value.is_contiguous():
-                return value
+        if self.is_ready(value) and (dtype is None or _DTYPES[value.dtype] is dtype):
+            return value
         return super().asarray(value, name, dtype)
 
     def as_rows(self, value: Any, name: str) -> tuple[Array, int]:
-        if type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value):
-            if value.is_contiguous():
-                return value, value.shape[-1] if value.ndim else 1
-            if not is_transforming() and (stride := row_stride(value.shape, value.stride())) is not None:
-                return value, stride
+        if self.is_ready(value):
+            return value, shape[-1] if (shape := value.shape) else 1
+        if (strides := self.strides(value)) and (stride := row_stride(value.shape, strides)) is not None:
+            return value, stride
         return super().as_rows(value, name)
 
     def strides(self, value: Any) -> Sequence[int] | None:
-        is_fit = type(value) is Tensor and value.device == self.device and value.dtype in _DTYPES and _is_plain(value)
-        return value.stride() if is_fit and not is_transforming() else None
+        return value.stride() if self.is_ready(value, may_stride=True) and not is_transforming() else None
 
     def plain(self, array: Array, name: str) -> Array:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or self.is_ready(array, may_stride=True):
             return array
-        is_plain = type(array) in memory.PLAIN_TYPES and not array.is_quantized and _is_plain(array)
-        return array if is_plain else memory.as_plain(array, name)
+        return memory.as_plain(array, name)
 
     def _adopt(self, value: Any, name: str) -> Array:
         if not isinstance(value, Tensor):

@@ -39,6 +39,9 @@ class TracedTorchBackend(TorchBackend):
         self.device = device
         self.on_gpu = device.type == "cuda"
 
+    def is_ready(self, value: Any, may_stride: bool = False) -> bool:
+        return False
+
     def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
         value = list(value) if isinstance(value, range) else value
         if isinstance(value, (int, float, list, tuple)):

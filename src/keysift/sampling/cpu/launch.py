@@ -43,8 +43,12 @@ def _parts(rows: int, work_per_row: int) -> int:
 def _draw(draws: Draws, source: tuple[Any, ...], out: Array) -> None:
     job, options, top_k, vocab = draws.call.draw_job, draws.call.options, draws.requests["top_k"], draws.vocab
     is_short = (top_k > 0) & (top_k <= MAX_SORTED_K)
+    left = np.count_nonzero(draws.exists)
     for short in True, False:
+        if not left:
+            return
         (numbers,) = ((is_short == short) & draws.exists).nonzero()
+        left -= len(numbers)
         if len(numbers):
             largest_k = int(top_k[numbers].max())
             room = room_for(largest_k, vocab) if short or job < FILTERED_LOGPROBS else vocab

@@ -22,6 +22,13 @@ _REQUEST = np.dtype(
 """The draw fills in the last four. A row with no weight keeps a token of -1."""
 
 
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """Works like `np.where`, which would take much of a small call's time to choose between two numbers."""
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, chosen, otherwise)
+    return chosen if condition else otherwise
+
+
 class Draws:
     """Has arrays with an entry for each draw. Only a request with drafts has more than one."""
 
@@ -73,10 +80,10 @@ class Draws:
         with np.errstate(all="ignore"):
             top_p, temperature, min_p = (np.float32(self.parameter(name)) for name in PARAMETERS[1:4])
         top_k, is_greedy = self.parameter("top_k"), (top_p <= 0) | (temperature <= 0) | (min_p > 1)
-        requests["top_k"] = np.where(is_greedy, 1, np.where((top_k < 0) | (top_k >= self.vocab), 0, top_k))
-        requests["top_p"] = np.where(~is_greedy & (top_p < 1), top_p, 1)
-        requests["temperature"] = np.where(temperature > 0, temperature, 1)
-        requests["min_p"] = np.where(~is_greedy & (min_p > 0), min_p, 0)
+        requests["top_k"] = _where(is_greedy, 1, _where((top_k < 0) | (top_k >= self.vocab), 0, top_k))
+        requests["top_p"] = _where(~is_greedy & (top_p < 1), top_p, 1)
+        requests["temperature"] = _where(temperature > 0, temperature, 1)
+        requests["min_p"] = _where(~is_greedy & (min_p > 0), min_p, 0)
         requests["seed"], requests["offset"], requests["token"] = self.parameter("seed"), self.parameter("offset"), -1
         if self.call.positions > 1:
             requests["offset"] += self.position
