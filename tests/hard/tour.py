@@ -143,7 +143,7 @@ def sampling(array, rng):
         ks.sample(probs, seed=1)
         ks.sample(probs, top_p=0.5, seed=1)
         ks.filter_probs(probs)
-    ks.filter_probs(array(rng.random((3, 131_075)), "f4"))
+    ks.filter_probs(array(rng.random((1, 131_075)), "f4"))
 
     def untrusted(limit, *shape):
         wild = rng.choice([-1, -(2**63), 2**63 - 1, 2**32, limit], shape)

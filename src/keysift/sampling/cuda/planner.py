@@ -87,7 +87,7 @@ def _launch_draw(plan: Plan, call: Call, stage: str, arguments: SampleArguments)
     is_plain_draw = stage == "NoStage" and options.job != FILTER
     has_filters = options.filters != NO_FILTER
     only_scales = stage == "NoStage" and options.job == FILTER and not has_filters
-    is_long = vocab >= tuning.TILED_VOCAB and arguments.rows * tuning.TILED_SHARE <= plan.gpu.multiprocessors
+    is_long = vocab >= tuning.TILED_VOCAB and (arguments.rows - 1) * tuning.TILED_SHARE < plan.gpu.multiprocessors
     if stage == "NoStage" and not has_filters and vocab <= tuning.TINY_VOCABS[0 if only_scales else -1]:
         size = min(size for size in tuning.TINY_VOCABS if size >= vocab)
         (kernel,) = plan.gpu.load("sampling/cuda/tiny_rows.cuh", f"sample_tiny_rows<{form}, {size}>")
