@@ -108,6 +108,21 @@ def test_16_bit_sums_round_once_in_a_call(backend, rng, n, kind, key_dtype, shap
     backend.assert_same(m.get(backend.array(distinct)), expected)
 
 
+@pytest.mark.parametrize("kind", ["zipf", "a few frequent"])
+@pytest.mark.parametrize(
+    ("key_dtype", "dtype", "shape"), [("i8", "i1", ()), ("i4", "u2", ()), ("i8", "u1", (7,)), ("i8", "i2", (3,))]
+)
+def test_sums_of_narrow_integers_wrap_and_spare_their_neighbours(backend, rng, n, kind, key_dtype, dtype, shape):
+    n //= 10 if shape else 1
+    keys = draw_keys(rng, kind, n).astype(key_dtype)
+    values, (ids, distinct) = rng.choice([-1, -1, 1, 127, 128, 32_768], (n, *shape)).astype(dtype), pd.factorize(keys)
+    m, expected = ks.HashMap(len(distinct)), np.zeros((len(distinct), *shape), dtype)
+    for _ in range(2):
+        m.insert(backend.array(keys), backend.array(values), reduce="sum")
+        np.add.at(expected, ids, values)
+        backend.assert_same(m.get(backend.array(distinct)), expected)
+
+
 @pytest.mark.parametrize(("reduce", "dtype", "width"), [("min", "f4", 300), ("max", "f2", 3), ("max", "i1", 33)])
 @pytest.mark.parametrize("twins", [False, True])
 def test_the_earliest_best_element_of_vectors_wins(backend, rng, n, reduce, dtype, width, twins):

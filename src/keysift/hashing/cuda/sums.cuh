@@ -33,6 +33,20 @@ template <class V> __device__ __forceinline__ bool has_twins(Bits<V> bits) {
   return is_float<V> && (magnitude == 0 || magnitude > INFINITY_BITS<V>);
 }
 
+// Adds to an integer of under 4 bytes without a compare-and-swap, whose retries would grow with the contention. It adds
+// to the whole word, and then takes back what was carried into the higher fields, which may in turn carry further.
+// Meanwhile nothing else may use those fields, except in the same way.
+template <class Value> __device__ __forceinline__ void add_within_word(Value* cell, Value addend) {
+  constexpr u32 TOPS = sizeof(Value) == 1 ? 0x80808080u : 0x80008000u;
+  const int offset = reinterpret_cast<u64>(cell) % 4;
+  u32* const word = reinterpret_cast<u32*>(reinterpret_cast<u8*>(cell) - offset);
+  for (u32 addends = u32(addend) << 8 * offset; addends;) {
+    const u32 old = atomicAdd(word, addends), actual = old + addends;
+    const u32 wanted = ((old & ~TOPS) + (addends & ~TOPS)) ^ ((old ^ addends) & TOPS);
+    addends = ((wanted | TOPS) - (actual & ~TOPS)) ^ ((wanted ^ ~actual) & TOPS);
+  }
+}
+
 // Adds to cells of type V, which is unsigned, f32 or f64.
 template <class V> struct Adding {
   using Value = Bits<V>;
@@ -44,7 +58,7 @@ template <class V> struct Adding {
   static __device__ __forceinline__ void add_to_table(Value* cell, Partial addend) {
     if (addend == 0) return;
     if constexpr (sizeof(V) < 4) {
-      atomic_update(cell, [&](Value old) { return Value(old + addend); });
+      add_within_word(cell, Value(addend));
     } else if (is_same<V, f32> && fabsf(addend) < 0x1p-100f) {
       // The hardware's atomic flushes subnormals to zero, which only so small an addend can show.
       Value old, seen = 0;
