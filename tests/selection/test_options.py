@@ -97,7 +97,7 @@ def test_bad_options(options, error, message):
         ks.topk(np.zeros((2, 3), np.float32), 1, **options)
 
 
-@pytest.mark.parametrize("k", [3, 20_000])
+@pytest.mark.parametrize("k", [3, 1500])
 def test_a_long_row_in_pieces(rng, monkeypatch, k):
     monkeypatch.setattr(pool, "parts_for", lambda work, grain: 1 if work < 2 * grain else 4)
     row_ptr = oracle.row_ptr_of([9, 250_000, 70], start=1)

@@ -97,6 +97,15 @@ class NumpyBackend(Backend):
     device = "cpu"
 
     @untraced
+    def is_ready(self, value: Any) -> bool:
+        return (
+            type(value) is np.ndarray
+            and value.dtype in _PLAIN
+            and (flags := value.flags).c_contiguous
+            and flags.aligned
+        )
+
+    @untraced
     def asarray(self, value: Any, name: str, dtype: DType | None = None) -> Array:
         if type(value) is np.ndarray and (given := _PLAIN.get(value.dtype)) and (dtype is None or given is dtype):
             flags = value.flags

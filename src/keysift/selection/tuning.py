@@ -93,6 +93,7 @@ ROW_SEARCHES: Final = 4  # Each thread of `find_rows` runs this many binary sear
 
 CPU_GRAIN = 100_000  # A part of a parallel call has about this many scores or more.
 CPU_GROUPING_PARTS = 8  # Each part reads all the group ids, so more parts gain little.
+CPU_SCORES_PER_WINNER = 32  # To select a winner again takes about as long as to read this many scores.
 CPU_SHORT_ROW = 256
 CPU_WINDOW = 1024
 CPU_SHORTEST_CHUNK = 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -22,11 +23,20 @@ _REQUEST = np.dtype(
 """The draw fills in the last four. A row with no weight keeps a token of -1."""
 
 
-def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    """Works like `np.where`, which would take much of a small call's time to choose between two numbers."""
-    if isinstance(condition, np.ndarray):
-        return np.where(condition, chosen, otherwise)
-    return chosen if condition else otherwise
+def _filters(vocab: int, top_k: Any, *floats: Any) -> tuple[Array, ...]:
+    """Returns top-k, top-p, the temperature and min-p in the form that `Filters` gives on the GPU."""
+    with np.errstate(all="ignore"):
+        top_p, temperature, min_p = map(np.float32, floats)
+    is_greedy = (top_p <= 0) | (temperature <= 0) | (min_p > 1)
+    return (
+        np.where(is_greedy, 1, np.where((top_k < 0) | (top_k >= vocab), 0, top_k)),
+        np.where(~is_greedy & (top_p < 1), top_p, 1),
+        np.where(temperature > 0, temperature, 1),
+        np.where(~is_greedy & (min_p > 0), min_p, 0),
+    )
+
+
+_filters_of_numbers = functools.lru_cache(maxsize=256)(_filters)
 
 
 class Draws:
@@ -75,15 +85,12 @@ class Draws:
         return self.entries(array, self.request if name == "offset" else self.slot)
 
     def _requests(self) -> Array:
-        """Returns each draw's parameters, with the filters in the form that `Filters` gives on the GPU."""
         requests, scalars = np.zeros(self.count, _REQUEST), self.call.scalars
-        with np.errstate(all="ignore"):
-            top_p, temperature, min_p = (np.float32(self.parameter(name)) for name in PARAMETERS[1:4])
-        top_k, is_greedy = self.parameter("top_k"), (top_p <= 0) | (temperature <= 0) | (min_p > 1)
-        requests["top_k"] = _where(is_greedy, 1, _where((top_k < 0) | (top_k >= self.vocab), 0, top_k))
-        requests["top_p"] = _where(~is_greedy & (top_p < 1), top_p, 1)
-        requests["temperature"] = _where(temperature > 0, temperature, 1)
-        requests["min_p"] = _where(~is_greedy & (min_p > 0), min_p, 0)
+        if any(self.call.inputs[1:5]):
+            filters = _filters(self.vocab, *map(self.parameter, PARAMETERS[:4]))
+        else:
+            filters = _filters_of_numbers(self.vocab, scalars.top_k, scalars.top_p, scalars.temperature, scalars.min_p)
+        requests["top_k"], requests["top_p"], requests["temperature"], requests["min_p"] = filters
         requests["seed"], requests["offset"], requests["token"] = self.parameter("seed"), self.parameter("offset"), -1
         if self.call.positions > 1:
             requests["offset"] += self.position

@@ -16,7 +16,7 @@ from keysift.cpu.order import Order, order_of
 from keysift.selection.cpu import kernels
 from keysift.selection.cpu.spans import Positions, counts_of, lengths_of, share_out, spans_of
 from keysift.selection.ops import Options, dense_layout, padding_bits
-from keysift.selection.tuning import CPU_GRAIN, CPU_GROUPING_PARTS, CPU_SHORT_ROW
+from keysift.selection.tuning import CPU_GRAIN, CPU_GROUPING_PARTS, CPU_SCORES_PER_WINNER, CPU_SHORT_ROW
 
 _NONE = np.empty(0, np.int64)
 _NO_MASK = np.empty(0, np.uint8)
@@ -52,7 +52,7 @@ def select_dense(options: Options, scores: Buffer, lengths: Buffer | None, out: 
     begins, ends = bounds[:-1], bounds[1:]
     if lengths is not None or stride != length:
         ends = begins + (length if lengths is None else counts_of(lengths, length).clip(0, length))
-    table = scores.view(f"u{scores.dtype.size}", extent).reshape(-1, 1)
+    table = (scores.bits if stride == length else scores.view(f"u{scores.dtype.size}", extent))[:, None]
     _select(options, (begins, ends), table, _NONE, True, None, out, indices, scores.dtype)
 
 
@@ -124,7 +124,7 @@ def _select(
     ks = min(options.k, edges), _NONE if row_k is None else counts_of(row_k, edges)
     results = values, positions, mask, origin, from_row_start, options.sorted and indices is not None, options.width
     for head in range(heads):
-        job = _Job._make((np.ascontiguousarray(table[:, head]), *spans, *ks, *results, head, heads))
+        job = _Job._make((table.ravel() if heads == 1 else table[:, head].copy(), *spans, *ks, *results, head, heads))
         _run_with_long_rows(job, dtype, options.largest)
     if indices is not None and indices.dtype is not INT64:
         indices.numbers[:] = positions
@@ -133,7 +133,7 @@ def _select(
 def _run_with_long_rows(job: _Job, dtype: DType, largest: bool) -> None:
     """A row that is more than a thread's share is cut in pieces, whose winners are then selected from as one row.
 
-    One thread takes that last step, so the winners are never more than a piece's scores.
+    One thread takes that last step, so the winners are kept far fewer than a piece's scores.
     """
     edges = job.scores.size
     splits = share_out(job.begins, job.ends, edges, job.width, CPU_GRAIN)
@@ -144,7 +144,10 @@ def _run_with_long_rows(job: _Job, dtype: DType, largest: bool) -> None:
         lengths = lengths_of(job.begins[firsts], job.ends[firsts], edges)
         for row, length in zip(firsts.tolist(), lengths.tolist(), strict=True):
             k = int(job.row_k[row]) if job.row_k.size else job.k
-            if k > 0 and (pieces := min(length * parts // edges, math.isqrt(length // k))) > 1:
+            if (
+                k > 0
+                and (pieces := min(length * parts // edges, math.isqrt(length // (CPU_SCORES_PER_WINNER * k)))) > 1
+            ):
                 long_rows.append((row, length, k, pieces))
     if not long_rows:
         return _run(job, splits, dtype, largest)
