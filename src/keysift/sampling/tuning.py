@@ -1,4 +1,4 @@
-"""The sampler's tuned numbers. Those of the GPU kernel were tuned on an NVIDIA H200."""
+"""The sampler's tuned numbers. Those of the GPU kernel were tuned on NVIDIA H200 and H100."""
 
 from __future__ import annotations
 
