@@ -156,7 +156,10 @@ def twins(name):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_another_containers_leaves_are_refused(jax_backend, rng, name):
     ours, other = immutable(name), twins(name)[0]
-    written = jax.jit(functional_step(name))(ours, batch(rng, 150))[0]
+    step = jax.jit(functional_step(name))
+    written = step(ours, batch(rng, 150))[0]
+    with pytest.raises(ValueError, match="other dtypes"):
+        jax.tree.unflatten(jax.tree.structure(step(ours, batch(rng, 150))[0]), jax.tree.leaves(other))
     for source in written, jax.jit(lambda c: c.clear())(written), jax.device_get(written), written.to(written.device):
         with pytest.raises(ValueError, match="other dtypes"):
             jax.tree.unflatten(jax.tree.structure(other), jax.tree.leaves(source))
@@ -171,7 +174,11 @@ def test_compiled_functions_return_containers_without_waiting(jax_backend, monke
 
     m, looked_at = immutable("HashMap"), []
     monkeypatch.setattr(stamps, "is_foreign", lambda leaf, _: looked_at.append(leaf))
-    m = jax.jit(lambda m: m.insert([1], 1.0))(m).insert([2], 1.0)
+    step = jax.jit(lambda m: m.insert([1], 1.0))
+    for function in step, step.lower(m).compile(), jax.jit(step, donate_argnums=0):
+        for _ in range(3):  # Later calls take another path through JAX than the first.
+            m = jax.block_until_ready(function(m))
+    m = m.insert([2], 1.0)
     m = jax.lax.scan(lambda m, _: (m.insert([3], 1.0), None), m, length=2)[0]
     m = jax.lax.while_loop(lambda m: m.size < 4, lambda m: m.insert([4], 1.0), m)
     assert len(m) == 4 and all(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from keysift.backends import Array, Backend, as_dtype
+from keysift.backends.jax import hooks
 from keysift.backends.jax.backend import backend_of, backend_on, in_shard_map, looking_at_once
 from keysift.backends.jax.calls import native_dtype
 from keysift.container import Container
@@ -31,6 +33,11 @@ class _Static:
     traced: bool = dataclasses.field(default=False, compare=False, repr=False)
     """Whether it was split from tracers, so that the leaves that join it are a compiled function's results."""
 
+    @functools.cached_property
+    def toggled(self) -> _Static:
+        """The same but for `traced`. It is kept, since each call of a compiled function asks for it."""
+        return dataclasses.replace(self, traced=not self.traced)
+
 
 class Immutable:
     """Each call lends the state to a mutable container, and reads the new state back from it.
@@ -48,9 +55,9 @@ class Immutable:
             snapshot.CLASSES[f"jax.{cls._MUTABLE._saved_as}"] = cls
 
     def _flatten(self) -> tuple[tuple[Array, ...], _Static]:
-        traced = self._trace is not None
-        static = self._static if self._static.traced == traced else dataclasses.replace(self._static, traced=traced)
-        return self._state, static
+        static = self._static
+        traced = self._trace is not None or (static.traced and hooks.flattens_for_dispatch())
+        return self._state, static if static.traced == traced else static.toggled
 
     @classmethod
     def _unflatten(cls: type[T], static: _Static, state: Sequence[Array]) -> T:

@@ -6,6 +6,7 @@ If a release changes what keysift cannot do without, the error says which versio
 from __future__ import annotations
 
 import ctypes
+import sys
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -92,6 +93,15 @@ def varying_axes(array: Any) -> Any:
         return jax.typeof(array).manual_axis_type.varying
     except AttributeError as error:
         raise unsupported(error) from error
+
+
+def flattens_for_dispatch() -> bool:
+    """Returns whether the calling pytree rule gives the structure in which `jit` will return all its later results.
+
+    If this name goes, a compiled function that returns a container waits for the device.
+    """
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code.co_name == "reflatten_outputs_for_dispatch"
 
 
 def is_unfit_export(context: Any, target: str) -> bool:
