@@ -41,6 +41,8 @@ MAX_BINS = 4 * THREADS
 """One pass of `radix_partition` sorts into at most this many bins."""
 PARTITION_ITEMS = {1: 16, 2: 16, 3: 12, 4: 8, 5: 8}
 """Its threads hold this many records each, by the words of a record, or fewer where shared memory is short."""
+PADDED_REGIONS = 1 << 14
+"""From this many regions on, a record of three words is padded to four."""
 BIN_BYTES_PER_KEY, BIN_STRETCH = 46.5, 1.23
 """Within these bytes for each key, bins get up to this multiple of the room that distinct keys need."""
 MAX_CLUSTER, CLUSTER_WORK = 16, 8192

@@ -27,12 +27,48 @@ __device__ __forceinline__ Noted note_occurrence(const typename T::Batch& batch,
   }
 }
 
+// Says whether the keys that the table lacks are seen to number at most `room`, which must be under half the batch. It
+// takes one pass, over a set of tags that is no larger than the room calls for. A crowded set makes it say no.
+template <class T>
+__device__ __forceinline__ bool surely_fits(const T& table, const Call& call, const typename T::Batch& batch,
+                                            const Scratch& scratch, i64 room) {
+  constexpr int MAX_PROBES = 128;
+  u64* const tags = reinterpret_cast<u64*>(scratch.seen);
+  const u32 size = min(batch.size, 4 * room);
+  grid_stride(size, [&](i64 entry) { tags[entry] = 0; });
+  call.sync();
+  u32 distinct = 0;
+  bool is_crowded = false;
+  for_each_key<false, T>(call, batch, [&](i64 i, bool live, u64 tag) {
+    if (!live || is_crowded || !batch.has(i) || (call.count && table.find(batch[i], tag).slot != NONE)) return;
+    u32 entry = __umulhi(u32(tag >> 32), size);
+#pragma unroll 1
+    for (int probed = 0; probed < MAX_PROBES; ++probed, entry = entry + 1 == size ? 0 : entry + 1) {
+      u64 other = __ldca(tags + entry);
+      if (!other) other = atomicCAS(tags + entry, 0ull, tag);
+      distinct += !other;  // A tag of zero counts each time, which only loosens the bound.
+      if (!other || other == tag) return;
+    }
+    is_crowded = true;
+  });
+  if (__syncthreads_or(is_crowded) && threadIdx.x == 0) atomicAdd(&scratch.tallies->bound, u64(batch.size));
+  add_block_sum(&scratch.tallies->bound, distinct);
+  call.sync();
+  return i64(scratch.tallies->bound) <= room;
+}
+
 // Returns the batch with the new keys that do not fit masked out. It writes nothing to the table but `overflowed`.
 template <class T>
 __device__ __forceinline__ typename T::Batch enforce_capacity(const T& table, const Call& call, typename T::Batch batch,
                                                               const Scratch& scratch) {
   i64 n = batch.size, room = table.rows - call.count;
   if (!scratch.accepted || n <= room) return batch;
+  if constexpr (constexpr int KEY_BITS = 8 * sizeof(typename T::Key) * T::KEYS; KEY_BITS < 32) {
+    if (table.rows >= 1 << KEY_BITS) return batch;
+  }
+  if constexpr (!T::WIDE) {
+    if (room > 0 && n > 2 * table.rows && surely_fits(table, call, batch, scratch, room)) return batch;
+  }
 
   u32 missing = 0;
   grid_stride(n, [&](i64 i) {

@@ -11,7 +11,7 @@ using Ranks = GridBitRanks<THREADS>;
 static_assert(Ranks::MAX_BLOCKS == MAX_BLOCKS);
 
 struct Tallies {
-  u64 missing, distinct, known, added, repeated, erased, holes, filled, round, zero_signs, nan_ones, nan_zeros;
+  u64 bound, missing, distinct, known, added, repeated, erased, holes, filled, round, zero_signs, nan_ones, nan_zeros;
 };
 static_assert(sizeof(Tallies) <= RECORD_BYTES);
 

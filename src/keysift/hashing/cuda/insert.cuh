@@ -83,9 +83,12 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   // In rows, the fresh position is the first, so FIRST is decided.
   if (contested && !(REDUCE == FIRST && T::IN_ROWS)) {
     for_each_challenger([&](i64 i, i64 cell) {
-      if (!stands(i) || (REDUCE != LAST && __ldca(table.mark_of(cell)) <= call.clock)) return;
-      if (COMPARES && ordered<V>(values[i]) != ordered<V>(*table.value_in(cell))) return;
-      raise_to(table.mark_of(cell), mark_for<REDUCE>(call, i, n));
+      if (!stands(i)) return;
+      const u32 mark = __ldca(table.mark_of(cell)), mine = mark_for<REDUCE>(call, i, n);
+      const bool loses = mark > mine || (REDUCE != LAST && mark <= call.clock) ||
+                         (COMPARES && ordered<V>(values[i]) != ordered<V>(*table.value_in(cell)));
+      if (loses) scratch.where[i] = NONE;  // This spares the last pass a random access.
+      else red_max(table.mark_of(cell), mine);
     });
   }
   grid_stride(n * T::VALUES, [&](i64 element) {

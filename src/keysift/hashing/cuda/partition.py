@@ -25,6 +25,11 @@ class Record(NamedTuple):
     def of(cls, schema: Schema, value_bytes: int = 0, has_position: bool = False) -> Record:
         return cls(ceil_div(schema.key_width * schema.key.size, 4), ceil_div(value_bytes, 4), int(has_position))
 
+    def padded_for(self, regions: int) -> Record:
+        """The third of three words lies in an array of its own, whose runs grow too short once there are many bins."""
+        is_padded = sum(self) == 3 and regions >= tuning.PADDED_REGIONS
+        return self._replace(position=self.position + is_padded)
+
     @property
     def cuda(self) -> str:
         return f"Record<{self.key}, {self.value}, {self.position}>"

@@ -114,8 +114,13 @@ def _plan_bulk(
         suits = not schema.in_rows and table_bytes > gpu.l2_bytes // (1 if is_one_pass else 4)
     if not (suits and is_long):
         return False
-    # The first and last kernels borrow the memory of the bins.
-    partition = reserve_bins(plan, n, geometry.regions, record, budget=tuning.BIN_BYTES_PER_KEY * n, at_least=17 * n)
+    # The first and last kernels borrow the memory of the bins. An indexer also needs its links, and perhaps `where`.
+    budget = (tuning.BIN_BYTES_PER_KEY - 4 * bool(ids) - 8 * (where is not ids)) * n
+    padded = record.padded_for(geometry.regions)
+    if partition := reserve_bins(plan, n, geometry.regions, padded, budget, at_least=17 * n):
+        record = padded
+    else:
+        partition = reserve_bins(plan, n, geometry.regions, record, budget, at_least=17 * n)
     if partition is None or (memory := partition.groups.records) is None:
         return False
     scratch = reserve_scratch(plan, n, geometry.fixed and not erases, bool(ids), where or memory, memory + 8 * n)

@@ -81,7 +81,9 @@ template <class T> struct Region {
 #pragma unroll 1
     for (bool busy = live; __any_sync(ALL_LANES, busy);) {
       if (busy) at = (at + u32(sizeof(Word))) % u32(sizeof(tags));
-      if (busy) seen = atomicCAS(reinterpret_cast<Word*>(reinterpret_cast<u8*>(tags) + at), Word(0), wanted);
+      Word* const slot = reinterpret_cast<Word*>(reinterpret_cast<u8*>(tags) + at);
+      if (busy) seen = *static_cast<volatile Word*>(slot);
+      if (busy && !seen) seen = atomicCAS(slot, Word(0), wanted);
       busy = busy && seen && (seen & bits) != wanted;
     }
     Claimed claimed = {live ? int(at / sizeof(Word)) : int(NONE), 0, !seen};
