@@ -164,6 +164,54 @@ def test_a_batch_as_long_as_the_map_with_a_few_frequent_keys(backend, rng, n, re
     backend.assert_same(m.items()[1], expected[left].to_numpy().astype(dtype))
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("distinct", [slice(0), slice(20_000), slice(100_000, 120_000), slice(None)])
+def test_a_first_write_whose_repeats_lie_anywhere(rng, monkeypatch, distinct, threads):
+    monkeypatch.setattr(pool, "threads", lambda: threads)
+    keys = rng.integers(0, 50, 200_000)
+    keys[distinct] = rng.integers(0, 2**62, len(keys[distinct]))
+    ix, (ids, order) = ks.Indexer(), pd.factorize(keys)
+    for _ in range(2):
+        np.testing.assert_array_equal(ix.insert(keys), ids)
+    np.testing.assert_array_equal(ix.keys(), order)
+    assert ix.capacity < 1.5 * len(order) + 100
+
+
+@pytest.mark.parametrize("held", [0, 300])
+@pytest.mark.parametrize("distinct", [999, 1000, 1001, 9000])
+@pytest.mark.parametrize("dtype", ["i8", "i4", "i2"])
+def test_a_batch_far_longer_than_a_fixed_table(backend, rng, n, dtype, distinct, held):
+    among, values = rng.permutation(30_000)[:distinct].astype(dtype), rng.integers(0, 2**40, n // 2)
+    keys = among[rng.permutation(np.resize(np.arange(distinct), n // 2))]
+    keys[:held] = among[:held]
+    ids, order = pd.factorize(keys)
+    ix, m = ks.Indexer(1000, grow=False), ks.HashMap(1000, grow=False)
+    for part in slice(held), slice(held, None):
+        backend.assert_same(ix.insert(backend.array(keys[part])), np.where(ids < 1000, ids, -1)[part])
+        m.insert(backend.array(keys[part]), backend.array(values[part]), reduce="first")
+    assert bool(ix.overflowed) == bool(m.overflowed) == (distinct > 1000) and len(m) == min(distinct, 1000)
+    backend.assert_same(m.get(backend.array(order[:1000])), values[np.unique(ids, return_index=True)[1][:1000]])
+
+
+@pytest.mark.parametrize("capacity", [255, 256])
+def test_a_fixed_table_and_all_keys_of_their_dtype(backend, capacity):
+    ix, ids = ks.Indexer(capacity, grow=False), np.arange(300) % 256
+    backend.assert_same(ix.insert(backend.array(ids.astype("u1"))), np.where(ids < capacity, ids, -1))
+    assert bool(ix.overflowed) == (capacity < 256)
+
+
+def test_padded_records(gpu_backend, rng, monkeypatch):
+    monkeypatch.setattr("keysift.hashing.tuning.PADDED_REGIONS", 0)
+    n = 70_001 if gpu_backend.emulated else 4_000_001  # Plans are cached by shape.
+    keys, values = rng.integers(0, 20 * n, n), rng.integers(0, 9, n, "i4")
+    gpu_backend.assert_same(ks.Indexer(n).insert(gpu_backend.array(keys)), pd.factorize(keys)[0])
+    for dtype, reduce in ("i8", "sum"), ("i4", "first"):
+        m = ks.HashMap(n)
+        m.insert(gpu_backend.array(keys.astype(dtype)), gpu_backend.array(values), reduce=reduce)
+        expected = pd.Series(values).groupby(keys).agg(reduce)
+        gpu_backend.assert_same(m.items()[1], expected.to_numpy().astype("i4"))
+
+
 def test_a_map_built_in_one_batch(backend, rng, n):
     keys, values = rng.permutation(n // 2) << 8, rng.random(n // 2, np.float32)
     m = ks.HashMap(n // 2)

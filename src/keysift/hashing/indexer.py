@@ -19,7 +19,14 @@ from keysift.hashing.eviction.container import Evicted, EvictingContainer, check
 from keysift.hashing.geometry import Schema
 from keysift.hashing.ops import batch_shape
 from keysift.hashing.table import Table
-from keysift.hashing.tuning import CPU_FIRST_UNIQUE, CPU_MAX_PARTS_IN_ORDER, CPU_SAMPLE_STEP, CPU_UNIQUE_GRAIN
+from keysift.hashing.tuning import (
+    CPU_FIRST_UNIQUE,
+    CPU_MAX_PARTS_IN_ORDER,
+    CPU_SAMPLE_STEP,
+    CPU_SHORTEST_TRIAL,
+    CPU_TRIAL_SHARE,
+    CPU_UNIQUE_GRAIN,
+)
 from keysift.hashing.unique import assign_ids_alone, factorize
 
 
@@ -128,18 +135,19 @@ class Indexer(EvictingContainer):
             ids, new = self._assign_ids(backend, keys, mask, return_new)
         return (ids, new) if return_new else ids
 
-    def _starts_from_unique(self, backend: Backend, schema: Schema, keys: Array, n: int) -> bool:
-        """Says whether a first write, which must size the table, should find the distinct keys first.
+    def _deduplicate_first(self, backend: Backend, schema: Schema, keys: Array, n: int) -> list[Array]:
+        """Returns the results of `factorize` if a first write, which must size the table, should start from them.
 
-        On the CPU that costs less than estimating their number and then looking up every key, unless many threads would
-        have to merge keys that seldom repeat.
+        On the CPU they cost less than to estimate the number of keys and then look up each, unless many are distinct.
         """
         if self._table is not None or not self._grow or n <= max(self._capacity, CPU_FIRST_UNIQUE) or backend.on_gpu:
-            return False
-        if pool.parts_for(n, CPU_UNIQUE_GRAIN) <= CPU_MAX_PARTS_IN_ORDER:
-            return True
-        sample = backend.copy(keys.reshape(n, *self._key_shape)[::CPU_SAMPLE_STEP])
-        return bool(4 * factorize(backend, schema, sample)[0].shape[0] < 3 * sample.shape[0])
+            return []
+        if pool.parts_for(n, CPU_UNIQUE_GRAIN) > CPU_MAX_PARTS_IN_ORDER:
+            sample = backend.copy(keys.reshape(n, *self._key_shape)[::CPU_SAMPLE_STEP])
+            repeats = 4 * factorize(backend, schema, sample)[0].shape[0] < 3 * sample.shape[0]
+            return factorize(backend, schema, keys, return_inverse=True) if repeats else []
+        trial = n // CPU_TRIAL_SHARE if n // CPU_TRIAL_SHARE >= CPU_SHORTEST_TRIAL else 0
+        return factorize(backend, schema, keys, return_inverse=True, trial=trial)
 
     def _assign_ids(self, backend: Backend, keys: Any, mask: Any = None, return_new: bool = False) -> list[Array]:
         untyped = is_empty_list(keys)
@@ -149,8 +157,8 @@ class Indexer(EvictingContainer):
         if untyped:
             return [backend.empty(batch, backend.index_dtype), backend.empty(batch, BOOL)]
         schema, n = self._schema(backend, backend.dtype(keys)), arguments.length_of_write(batch)
-        if mask is None and not return_new and self._starts_from_unique(backend, schema, keys, n):
-            distinct, _, ids, _ = factorize(backend, schema, keys, return_inverse=True)
+        if mask is None and not return_new and (found := self._deduplicate_first(backend, schema, keys, n)):
+            distinct, _, ids, _ = found
             table = Table.create(backend, schema, max(self._capacity, count := distinct.shape[0]))
             table.assign_ids(distinct, None)
             self._adopt(table)

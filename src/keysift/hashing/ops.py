@@ -53,6 +53,8 @@ class UniqueOptions(NamedTuple):
     return_index: bool
     return_inverse: bool
     return_counts: bool
+    trial: int = 0
+    """Unless it is 0, the CPU gives up if new keys keep coming after so many positions. It then counts -1 keys."""
 
 
 def batch_shape(shape: tuple[int, ...], key_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -119,7 +121,7 @@ def _unique_results(options: UniqueOptions, keys: Spec) -> Results:
     schema, batch = options.schema, batch_shape(keys.shape, options.schema.key_shape)
     most = min(math.prod(batch), 256 ** min(8, schema.key_width * schema.key.size))
     of_keys, inverse = Spec((most,), schema.value), Spec(batch, schema.value)
-    asked = [spec if wanted else None for spec, wanted in zip((of_keys, inverse, of_keys), options[1:], strict=True)]
+    asked = [spec if wanted else None for spec, wanted in zip((of_keys, inverse, of_keys), options[1:4], strict=True)]
     return [Spec((most, *schema.key_shape), schema.key), *asked, Spec((), schema.value)]
 
 

@@ -80,7 +80,9 @@ CPU_UNIQUE_GRAIN = 65_536
 CPU_FIRST_UNIQUE = 8
 """An empty indexer has room for this many keys, so its first write of no more need not count them."""
 CPU_SAMPLE_STEP = 257
-"""A long first write looks at one key in so many, to see whether they repeat."""
+"""A first write for many threads looks at one key in so many, to see whether they repeat."""
+CPU_TRIAL_SHARE, CPU_SHORTEST_TRIAL = 16, 1024
+"""Fewer threads see that in their first keys, which are this share of the batch, if they are at least so many."""
 CPU_BLOCK = 512
 """Keys are hashed this many at a time, and then looked up."""
 CPU_FIRST_SLOTS, CPU_CACHED_SLOTS = 1 << 14, 1 << 17

@@ -16,12 +16,14 @@ _MOST_UNUSED = 1 << 20
 
 def factorize(
     backend: Backend, schema: Schema, keys: Array, return_index: bool = False, return_inverse: bool = False,
-    return_counts: bool = False,
+    return_counts: bool = False, trial: int = 0,
 ) -> list[Array]:  # fmt: skip
-    """Returns the four results of `unique`, with `None` for those not asked for."""
-    options = UniqueOptions(schema, return_index, return_inverse, return_counts)
+    """Returns the four results of `unique`, with `None` for those not asked for; or none if the `trial` fails."""
+    options = UniqueOptions(schema, return_index, return_inverse, return_counts, trial)
     distinct, index, inverse, counts, found = backend.run(UNIQUE, (keys,), options, (seed_for(backend),))
-    if (count := int(found)) < distinct.shape[0]:
+    if (count := int(found)) < 0:
+        return []
+    if count < distinct.shape[0]:
         # On a GPU, a copy takes longer than a short call's kernel. A view keeps the unused room alive.
         copies = not backend.on_gpu or (distinct.shape[0] - count) * schema.key_width > _MOST_UNUSED
         distinct, index, counts = [

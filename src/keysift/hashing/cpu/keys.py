@@ -83,17 +83,31 @@ def decode(
 def sketch(part: int, parts: int, table: Table, batch: Batch, sieve: int | None, registers: Array) -> None:
     """Makes a HyperLogLog sketch of the missing keys whose tags are zero in `sieve`, or without one of all keys."""
     begin, end = t.share(batch.size, part, parts)
-    for i in range(begin, end):
-        key = t.key_at(table, batch.keys, i)
-        tag = t.tag_of(table, key)
-        register, rho = tag >> 52 & (SKETCH_REGISTERS - 1), leading_zeros(np.uint64(tag >> 20 & 0xFFFFFFFF)) - 31
-        if sieve is not None and tag & sieve:
-            continue
-        if rho <= registers[part, register] or not t.has(batch, i):
-            continue
-        if sieve is not None and t.find(table, tag, key) != NONE:
-            continue
-        registers[part, register] = rho
+    block, own = np.empty(BLOCK, np.int64), registers[part]
+    for start in range(begin, end, BLOCK):
+        length = min(BLOCK, end - start)
+        t.hash_keys(table, t.key_at(table, batch.keys, start), block, length)
+        for k in range(length):
+            tag = block[k]
+            register, rho = np.uint64(tag) >> np.uint64(52), leading_zeros(np.uint64(tag << 12 | 1 << 31)) + 1
+            if sieve is None:
+                own[register] = max(own[register], rho if t.has(batch, start + k) else 0)
+            elif not tag & sieve and rho > own[register] and t.has(batch, start + k):
+                is_missing = t.find(table, tag, t.key_at(table, batch.keys, start + k)) == NONE
+                own[register] = rho if is_missing else own[register]
+
+
+@jit.kernel
+def harmonic_sum(registers: Array) -> tuple[float, int]:
+    """Merges the parts' sketches. Returns the sum of 2^-rho over the registers, and how many are unused."""
+    for part in range(1, len(registers)):
+        for register in range(SKETCH_REGISTERS):
+            registers[0, register] = max(registers[0, register], registers[part, register])
+    total = unused = 0
+    for register in range(SKETCH_REGISTERS):
+        total += 1 << 33 - registers[0, register]
+        unused += registers[0, register] == 0
+    return total / 2**33, unused
 
 
 @jit.parallel
@@ -186,15 +200,42 @@ def _begin_block(table: Table, batch: Batch, start: int, block: Array) -> int:
     return length
 
 
+@jit.helper
+def _rows_at_home(table: Table, tags: Array, length: int, rows: Array, missed: Array, far: bool) -> int:
+    """Finds the rows of the tags that are in their home buckets, with no branch. Lists the others, and counts them."""
+    count = 0
+    for k in range(length):
+        if far:
+            t.prefetch_slot(table, t.home(table, tags[k + AHEAD]))
+        start, wanted = t.home(table, tags[k]), t.stored(table, tags[k])
+        slot = start + (t.tag_in(table, start) & table.tag_bits != wanted)
+        rows[k], missed[np.uint64(count)] = t.row_in(table, slot), k
+        count += t.tag_in(table, slot) & table.tag_bits != wanted
+    return count
+
+
 @jit.kernel
 def assign_in_order(table: Table, batch: Batch, room: int, ids: int, new: int) -> tuple[int, bool]:
-    """Does all of an indexer's write in one thread. Returns the new count, and whether a key was turned away."""
-    block, count, refused = np.empty(BLOCK + AHEAD, np.int64), table.old_count, False
+    """Does all of an indexer's write in one thread. Returns the new count, and whether a key was turned away.
+
+    Unless the last block was mostly new, a block first looks for its keys at home, which spares mispredicted branches.
+    """
+    scratch, count, refused = np.empty((3, BLOCK + AHEAD), np.int64), table.old_count, False
+    block, rows, missed = scratch[0], scratch[1], scratch[2]
     stored = Table(*((table.seed, count, table.keys) + table[3:]))  # noqa: RUF005 (Numba)
+    expects_known = count > 0
     for start in range(0, batch.size, BLOCK):
-        for k in range(_begin_block(table, batch, start, block)):
-            t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
-            tag, key, row, old = block[k], t.key_at(table, batch.keys, start + k), NONE, count
+        left = length = _begin_block(table, batch, start, block)
+        looks_first, old = expects_known and not (t.is_wide(table) or batch.mask), count
+        if looks_first:
+            left = _rows_at_home(table, block, length, rows, missed, table.size > CPU_CACHED_SLOTS // 4)
+        for k in range(length if new else 0):
+            store(new + start + k, np.uint8, 0)
+        for turn in range(left):
+            k = missed[turn] if looks_first else turn
+            if not looks_first:
+                t.prefetch_slot(table, t.home(table, block[k + AHEAD]))
+            tag, key, row = block[np.uint64(k)], t.key_at(table, batch.keys, start + k), NONE
             if t.has(batch, start + k):
                 slot = t.probe(stored, tag, key)
                 if t.tag_in(table, slot):
@@ -203,10 +244,13 @@ def assign_in_order(table: Table, batch: Batch, room: int, ids: int, new: int) -
                     t.take(table, slot, t.home(table, tag), t.stored(table, tag), ROW_BITS - count)
                     t.store_key(table, count, key)
                     row, count = count, count + 1
+                    if new:
+                        store(new + start + k, np.uint8, 1)
                 refused |= row == NONE
-            write(ids, start + k, table.value_size, row)
-            if new:
-                store(new + start + k, np.uint8, count > old)
+            rows[np.uint64(k)] = row
+        for k in range(length):
+            write(ids, start + k, table.value_size, rows[k])
+        expects_known = 4 * (count - old) < 3 * length
     return count, refused
 
 

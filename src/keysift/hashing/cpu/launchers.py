@@ -184,8 +184,8 @@ def _estimate_new(table: Table, batch: Batch) -> int:
     sample = 1 << min(layout.MAX_SAMPLE_BITS, (table.old_count // layout.SAMPLED_ENTRIES).bit_length())
     of_parts = np.zeros((pool.parts_for(batch.size, 4 * CPU_GRAIN), layout.SKETCH_REGISTERS), np.int32)
     pool.run(cpu_keys.sketch, len(of_parts), table, batch, 2 * (sample - 1) if table.old_count else None, of_parts)
-    registers, size = of_parts.max(0), layout.SKETCH_REGISTERS
-    estimate, unused = layout.SKETCH_ALPHA * size**2 / np.ldexp(1.0, -registers).sum(), np.count_nonzero(registers == 0)
+    size, (total, unused) = layout.SKETCH_REGISTERS, cpu_keys.harmonic_sum(of_parts)
+    estimate = layout.SKETCH_ALPHA * size**2 / total
     if estimate < 2.5 * size and unused:
         estimate = size * math.log(size / unused)
     return int(estimate * sample)

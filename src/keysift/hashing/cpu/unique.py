@@ -40,6 +40,7 @@ class Job(NamedTuple):
     key_size: int
     key_infinity: int
     id_size: int
+    trial: int
     keys: int
     firsts: int
     inverse: int
@@ -61,6 +62,12 @@ def _slots_for(count: int, seen: int, left: int) -> Any:
     """Returns a set's next size. A small one stays sparse, since a collision is a branch that is mispredicted."""
     wanted = min((16 if 8 * count > 7 * seen else 2) * count, count + left) + BLOCK
     return 1 << 64 - leading_zeros(np.uint64(max(2 * wanted, min(16 * wanted, CPU_CACHED_SLOTS)) - 1))
+
+
+@jit.helper
+def _keep_coming(lately: float, so_far: float) -> Any:
+    """Says whether the share of new keys is high and hardly falls, as in a long tail and unlike in a small pool."""
+    return lately > max(1 / 3, 5 / 6 * so_far)
 
 
 @jit.helper
@@ -159,6 +166,7 @@ def _deal(entries: Array, begin: int, count: int, starts: Array, parts: int) -> 
 def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, merging: bool) -> None:
     """Lists a chunk's entries, and gives its positions their numbers there. A sole chunk writes the outputs at once.
 
+    A chunk that fails the job's trial has NONE for its leaders.
     When `merging`, it finds the leaders of the entries in a range of tags instead.
     """
     begin, end = t.share(job.size, part, parts)
@@ -199,6 +207,9 @@ def factorize(part: int, parts: int, job: Job, entries: Array, lengths: Array, m
                     else:
                         entries[DEALT_TAG, at - length + k] = leaders[block.numbers[k]]
                 continue
+            if seen - length < job.trial <= seen < total and _keep_coming((count - old) / length, count / seen):
+                lengths[part, LEADERS] = t.NONE
+                return
             if job.inverse and job.id_size == 8:
                 copy_bytes(job.inverse + 8 * (at - length), block.numbers.ctypes.data, 8 * length)
             elif job.inverse:
@@ -264,13 +275,16 @@ def unique(
     schema, width = options.schema, options.schema.key_width
     n = keys.size // width
     outputs = [buffer.address if buffer else 0 for buffer in (distinct, index, inverse, counts)]
-    job = Job(keys.address, n, seed, width, schema.key.size, schema.key.infinity_bits, schema.value.size, *outputs)
     parts = max(pool.parts_for(n, CPU_UNIQUE_GRAIN), 1 + n // _LONGEST_CHUNK)
+    of_keys = width, schema.key.size, schema.key.infinity_bits
+    job = Job(keys.address, n, seed, *of_keys, schema.value.size, options.trial, *outputs)
     entries = np.empty(((4 if parts > 1 else 2) + bool(counts), n), np.int64)
     lengths = np.zeros((parts, parts + 16), np.int64)  # No two chunks write to one cache line.
     pool.run(factorize, parts, job, entries, lengths, False)
-    if parts > 1:
-        pool.run(factorize, parts, job, entries, lengths, True)
-        for step in range(4 if counts else 3):
-            pool.run(renumber, parts, job, entries, lengths, step)
-    found.numbers[0] = lengths[0, LEADERS] if parts == 1 else lengths[:, LEADERS].sum()
+    if parts == 1 or (lengths[:, LEADERS] == t.NONE).any():
+        found.numbers[0] = lengths[0, LEADERS] if parts == 1 else t.NONE
+        return
+    pool.run(factorize, parts, job, entries, lengths, True)
+    for step in range(4 if counts else 3):
+        pool.run(renumber, parts, job, entries, lengths, step)
+    found.numbers[0] = lengths[:, LEADERS].sum()
