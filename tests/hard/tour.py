@@ -135,6 +135,8 @@ def sampling(array, rng):
             top_p = array(rng.choice([np.nan, 0, 0.9, 0.999, 1], rows), "f4")
             ks.sample(values, top_k, top_p, seed=1)
             ks.sample_logits(values, top_k, top_p, seed=1, logprobs="filtered")
+            ks.sample_logits(values, None, top_p, seed=1)
+            ks.sample_logits(values, temperature=top_p, seed=1)
             ks.filter_logits(values, 50, 0.95)
             ks.filter_logits(values, temperature=top_p)
 
@@ -144,6 +146,8 @@ def sampling(array, rng):
         ks.sample(probs, top_p=0.5, seed=1)
         ks.filter_probs(probs)
     ks.filter_probs(array(rng.random((1, 131_075)), "f4"))
+    with mock.patch("keysift.sampling.tuning.SHORT_THREADS_PER_MULTIPROCESSOR", 0):
+        ks.sample_logits(array(rng.random((41, 43)), "f2"), seed=1)
 
     def untrusted(limit, *shape):
         wild = rng.choice([-1, -(2**63), 2**63 - 1, 2**32, limit], shape)

@@ -17,21 +17,23 @@ from keysift.sampling.options import (
     OVER_ALL,
     OVER_TOP_K,
     OVER_TOP_K_AND_MIN_P,
+    SORTED_TOP_K,
     Inputs,
     Options,
     Scalars,
 )
 from keysift.sampling.parameters import floats, rows_in_place, spread, take_top_k, widened
 from keysift.sampling.stage import Stage, convert
+from keysift.sampling.tuning import MAX_SORTED_K
 
 _OVERS = {"top_k": OVER_TOP_K, "top_k_and_min_p": OVER_TOP_K_AND_MIN_P, "all": OVER_ALL}
 _OPTIONS = {
-    (name, job, dtype.size, over, filters): Options(name, job, dtype, code if filters == ANY_FILTER else 0, filters)
+    (name, job, dtype.size, over, filters): Options(name, job, dtype, code if filters >= ANY_FILTER else 0, filters)
     for name in ("probs", "logits")
     for job in range(FILTER + 1)
     for dtype in (INT32, INT64)
     for over, code in _OVERS.items()
-    for filters in (NO_FILTER, ONLY_TOP_P, ANY_FILTER)
+    for filters in (NO_FILTER, ONLY_TOP_P, ANY_FILTER, SORTED_TOP_K)
 }
 """An eager call looks its options up, which is quicker than building them."""
 
@@ -84,7 +86,9 @@ def run(
     seed_array, seed = take_seed(backend, seed, generator, seeded)
     if seed_array is not None:
         seed_array = widened(backend, seed_array, "seed")
-    if top_k > 0 or k_array is not None or min_p > 0 or min_p_array is not None or (top_p <= 0 and p_array is None):
+    if 0 < top_k <= MAX_SORTED_K and top_k < values.shape[-1]:
+        filters = SORTED_TOP_K
+    elif top_k > 0 or k_array is not None or min_p > 0 or min_p_array is not None or (top_p <= 0 and p_array is None):
         filters = ANY_FILTER
     else:
         filters = ONLY_TOP_P if top_p < 1 else NO_FILTER  # Beside an array, the number is 0.

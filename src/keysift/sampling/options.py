@@ -21,6 +21,8 @@ OVER_ALL: Final = 2
 NO_FILTER: Final = 0
 ONLY_TOP_P: Final = 1
 ANY_FILTER: Final = 2
+SORTED_TOP_K: Final = 3
+"""Any may be on, and every row has a top-k of at most `MAX_SORTED_K`."""
 
 
 class Options(NamedTuple):

@@ -12,6 +12,8 @@ ATTEMPTS_PER_POOL: Final = 4
 
 THREADS: Final = 512
 BLOCKS_PER_MULTIPROCESSOR: Final = 2
+ROOMY_BLOCKS: Final = 1
+"""A multiprocessor holds only so many blocks of a kernel whose registers would otherwise spill."""
 MAX_CLUSTER: Final = 16
 LARGEST_CLUSTER_VECTORS = 1 << 17
 """The largest cluster is slow to start, and pays only for a row of so many vectors."""
@@ -32,8 +34,6 @@ LIKELY_TAIL_TOKENS: Final = 8192
 
 COUNTED_LOADS: Final = 4
 """A thread loads so many vectors at once where their counts come with them."""
-COUNTED_BLOCKS: Final = 1
-"""A multiprocessor holds so many blocks of a kernel that reads counts. With more, their registers would spill."""
 MARK_WORDS: Final = 512
 """A filter of so many words tells which tokens may have a bias or be a draft."""
 BIAS_BUCKETS: Final = 512
@@ -53,8 +53,12 @@ MAX_SHORT_TOP_COUNT = 32
 SHORT_THREADS: Final = 128
 """Rows that need at most a warp each share a block of so many threads."""
 MAX_SHORT_THREADS: Final = 512
+SHORT_LOADS: Final = 4
+"""A thread has so many vectors of a short row in flight."""
 SHORT_ITEMS = 31
 """A thread takes up to so many tokens of a short row. It must be odd, and below 64."""
+UNFILTERED_SHORT_ITEMS = 47
+"""An unfiltered draw gains from fewer threads, each with its fixed costs, while four are left to share its search."""
 FILTERED_SHORT_ITEMS = 31
 """The quickselect has a bit of one word for each of a thread's tokens."""
 SCALED_SHORT_ITEMS = 15

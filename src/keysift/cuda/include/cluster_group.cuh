@@ -122,6 +122,13 @@ template <int THREADS> struct ClusterGroup {
     return warp_sum_u64(total);
   }
 
+  __device__ int minimum(int of_thread) {
+    const u64* words = all_gather(warp_reduce(of_thread, Min()));
+#pragma unroll 1
+    for (int at = lane_index(); at < warps(); at += WARP) of_thread = min(of_thread, int(words[at]));
+    return warp_reduce(of_thread, Min());
+  }
+
   // Returns the word of the first block's first warp.
   __device__ u64 broadcast(u64 word) { return all_gather(word)[0]; }
 

@@ -1,4 +1,4 @@
-// exp2 and log, written out so that cpu/math.py gives the same bits.
+// exp2 and log, written out so that cpu/math.py gives the same bits, and the hardware's exp2 for estimates.
 #pragma once
 #include "cuda/include/base.cuh"
 
@@ -18,6 +18,16 @@ __device__ __forceinline__ f32 power_of_two(f32 t) {
   series = fmaf(series, fraction, 0.693147004f);
   series = fmaf(series, fraction, 1.0f);
   return __uint_as_float(__float_as_uint(series) + (__float_as_uint(rounded) << 23));
+}
+
+// Returns 2^t for t from -64 to 0, within 2^-22 of its value. Its bits may differ between devices.
+__device__ __forceinline__ f32 rough_power_of_two(f32 t) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(t));
+  return t;
+#else
+  return exp2f(t);
+#endif
 }
 
 // Returns ln(x) for a positive normal x, within 1e-12, and exactly 0 at 1.

@@ -161,7 +161,7 @@ template <class T, class Stage> struct EditedRow : Row<T> {
   }
 };
 
-template <class Stage> constexpr int BLOCKS_FOR = Stage::HAS_COUNTS ? COUNTED_BLOCKS : BLOCKS_PER_MULTIPROCESSOR;
+template <class Stage> constexpr int BLOCKS_FOR = Stage::HAS_COUNTS ? ROOMY_BLOCKS : BLOCKS_PER_MULTIPROCESSOR;
 template <class T, class Stage> using RowOf = Conditional<Stage::EDITS, EditedRow<T, Stage>, Row<T>>;
 
 // The storage need not be filled yet.

@@ -28,7 +28,8 @@ __device__ __forceinline__ void write_filtered(
 
 // All threads of a cluster take the same branches, because each depends only on what they have exchanged. So they meet
 // at every barrier and exchange, one of which lies between any two uses of the union. Each output has one writer.
-template <class T, class Scale, int JOB, int OVER, class Stage>
+// FILTERS says what the host knows of all rows. Without the code that they cannot need, no registers spill.
+template <class T, class Scale, int JOB, int OVER, class Stage, int FILTERS>
 __global__ void __launch_bounds__(THREADS, BLOCKS_FOR<Stage>)
 sample_rows(const __grid_constant__ SampleArguments call) {
   using Row = RowOf<T, Stage>;
@@ -61,6 +62,8 @@ sample_rows(const __grid_constant__ SampleArguments call) {
   if constexpr (!Stage::EDITS) reader.publish(shared.parameters);
   __syncthreads();
   Filters filters(shared.parameters, row.length);
+  const bool is_greedy = FILTERS == ONLY_TOP_P && filters.top_k;
+  if (FILTERS == ONLY_TOP_P) filters.top_k = 0;
   Bounds bounds = find_bounds<Row>(cluster, maxima.own_max, groups, filters.top_k, shared.bound);
   if (bounds.top < Scale::LOWEST) return set_nothing();
 
@@ -80,7 +83,10 @@ sample_rows(const __grid_constant__ SampleArguments call) {
 
   Kept kept = {};
   SortKey token = 0;  // Only the thread that will write the token gets it.
-  if (filters.top_k && filters.top_k <= MAX_SORTED_K) {
+  if (is_greedy) {
+    kept = {key_of(bounds.top, first_of(cluster, maxima, bounds.top)), weight_of(scale, bounds.top)};
+    if (cluster.block_rank == 0 && threadIdx.x == 0) token = kept.threshold;
+  } else if (FILTERS == SORTED_TOP_K || (filters.top_k && filters.top_k <= MAX_SORTED_K)) {
     if (cluster.block_rank == 0) {
       SortKey* spare = reinterpret_cast<SortKey*>(shared.spare<Stage>());
       const SortKey* sorted = sort_candidates(

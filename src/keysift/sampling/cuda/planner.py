@@ -32,6 +32,7 @@ from keysift.sampling.options import (
     MATRICES,
     NO_FILTER,
     ONLY_TOP_P,
+    TOKENS,
     Call,
     Inputs,
     Options,
@@ -42,6 +43,8 @@ _BATCH_BYTES = 16 * tuning.THREADS
 _CANDIDATE_BYTES = 8 * tuning.MAX_CANDIDATES
 _MAX_GRID = 1 << 30
 _SCALES = {"logits": "LogitScale", "probs": "ProbabilityScale"}
+_ESTIMATED = {"logits": (NO_FILTER,), "probs": (NO_FILTER, ONLY_TOP_P)}
+"""Estimates serve these filters. Top-p on logits loses more by its further attempts on flat rows than it gains."""
 _NO_EDITS = "Stage<Absent, Absent, Absent, false>"
 
 
@@ -84,7 +87,6 @@ def plan_sample(plan: Plan, options: Options, *arguments: Any) -> None:
 def _launch_draw(plan: Plan, call: Call, stage: str, arguments: SampleArguments) -> None:
     options, values, vocab = call.options, call.inputs.values, arguments.vocab
     form = f"{values.dtype.cuda}, {_SCALES[options.name]}, {call.draw_job}"
-    is_plain_draw = stage == "NoStage" and options.job != FILTER
     has_filters = options.filters != NO_FILTER
     only_scales = stage == "NoStage" and options.job == FILTER and not has_filters
     is_long = vocab >= tuning.TILED_VOCAB and (arguments.rows - 1) * tuning.TILED_SHARE < plan.gpu.multiprocessors
@@ -95,25 +97,24 @@ def _launch_draw(plan: Plan, call: Call, stage: str, arguments: SampleArguments)
         plan.launch(kernel, arguments, grid, tuning.SHORT_THREADS, pdl=True)
     elif _is_short(plan.gpu, arguments, has_filters):
         name = f"sample_short_rows<{form}, {options.over}, {stage}, {str(has_filters).lower()}>"
-        items = tuning.FILTERED_SHORT_ITEMS if has_filters else tuning.SHORT_ITEMS
+        items = tuning.UNFILTERED_SHORT_ITEMS if vocab > 2 * tuning.UNFILTERED_SHORT_ITEMS else tuning.SHORT_ITEMS
+        items = tuning.FILTERED_SHORT_ITEMS if has_filters else items
         _launch_short(plan, "short_rows", name, tuning.SCALED_SHORT_ITEMS if only_scales else items, arguments)
     elif only_scales and options.name == "logits":
         _launch_tiles(plan, [f"divide_tiles<{values.dtype.cuda}, {launch}>" for launch in range(2)], arguments)
     elif only_scales and is_long:
         _launch_tiles(plan, [f"normalize_tiles<{values.dtype.cuda}, {launch}>" for launch in range(3)], arguments)
-    elif is_plain_draw and options.name == "probs" and options.filters != ANY_FILTER:
-        name = f"sample_by_estimates<{values.dtype.cuda}, {str(options.filters == ONLY_TOP_P).lower()}>"
+    elif stage == "NoStage" and options.job == TOKENS and options.filters in _ESTIMATED[options.name]:
+        name = f"sample_by_estimates<{values.dtype.cuda}, {_SCALES[options.name]}, {str(has_filters).lower()}>"
         (kernel,) = plan.gpu.load("sampling/cuda/estimates.cuh", name)
-        shared, vectors, has_top_p = (
-            ESTIMATE_STORAGE_BYTES,
-            vocab * values.dtype.size // 16,
-            options.filters == ONLY_TOP_P,
-        )
-        cluster = _cluster_size(plan.gpu, kernel, arguments.rows, vectors, lambda _: shared, has_top_p)
+        shared, vectors = ESTIMATE_STORAGE_BYTES, vocab * values.dtype.size // 16
+        cluster = _cluster_size(plan.gpu, kernel, arguments.rows, vectors, lambda _: shared, has_filters)
         grid = _grid(arguments.rows * cluster)
         plan.launch(kernel, arguments, grid, tuning.THREADS, shared=shared, cluster=cluster, pdl=True)
     else:
-        name, work = f"sample_rows<{form}, {options.over}, {stage}>", tuning.FILTER_WORK if options.job == FILTER else 1
+        filters = max(options.filters, ONLY_TOP_P) if stage == "NoStage" else ANY_FILTER
+        name = f"sample_rows<{form}, {options.over}, {stage}, {filters}>"
+        work = tuning.FILTER_WORK if options.job == FILTER else 1
         is_uneven = options.filters == ONLY_TOP_P or bool(call.inputs.counts)
         _launch_clusters(plan, "kernels", name, stage, values, arguments, work, is_uneven)
 

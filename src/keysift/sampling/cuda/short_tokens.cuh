@@ -3,13 +3,14 @@
 #include "cuda/include/half.cuh"
 #include "cuda/include/sync.cuh"
 #include "sampling/cuda/edits.cuh"
+#include "sampling/cuda/row.cuh"
 #include "sampling/cuda/short_row.cuh"
 #include "sampling/tuning.py.cuh"
 
 namespace ks::sampling {
 
-// A row's lanes load it striped and then read it blocked; `items` is odd, so neither has bank conflicts. No other
-// thread touches their part of shared memory, where a block has room for one such row in each `layer`.
+// A row's lanes load it in vectors and then read it blocked; `items` is odd, so those reads have no bank conflicts. No
+// other thread touches their part of shared memory, where a block has room for one such row in each `layer`.
 struct ShortTokens {
   Lanes lanes;
   int vocab, first, count;  // This thread reads `count` tokens from the index `first` on.
@@ -33,6 +34,7 @@ struct ShortTokens {
   __device__ __forceinline__ f32 load(const SampleArguments& call, const Request& request) const {
     const T* source = call.row<T>(request.row);
     f32 top = copy(source);
+    if constexpr (Stage::EDITS) lanes.sync();
     if constexpr (Stage::HAS_LISTS) add_biases(call.stage, request.slot, source);
     if constexpr (Stage::EDITS) top = edit<Stage>(call, request);
     return largest(top);
@@ -45,19 +47,29 @@ struct ShortTokens {
   }
 
   template <class T> __device__ __forceinline__ f32 copy(const T* source) const {
-    constexpr int LOADS = 8;
+    const Row<T> row(source, vocab);
     f32 top = -infinity();
+    auto keep = [&](int token, f32 value) { top = fmaxf(top, at[token] = fmaxf(value, -infinity())); };
 #pragma unroll 1
-    for (int start = lanes.rank; start < vocab; start += LOADS * lanes.size) {
-      T loaded[LOADS];
+    for (int start = lanes.rank; start - lanes.rank < row.vectors; start += SHORT_LOADS * lanes.size) {
+      uint4 loaded[SHORT_LOADS];
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i) loaded[i] = source[min(start + i * lanes.size, vocab - 1)];
+      for (int i = 0; i < SHORT_LOADS; ++i) loaded[i] = row.vector(start + i * lanes.size);
+      __syncwarp(lanes.mask);  // This keeps the loads together, ahead of their uses.
 #pragma unroll
-      for (int i = 0; i < LOADS; ++i) {
-        f32 value = fmaxf(to_f32(loaded[i]), -infinity());
-        top = fmaxf(top, value);
-        if (int token = start + i * lanes.size; token < vocab) at[token] = value;
+      for (int i = 0; i < SHORT_LOADS; ++i) {
+        const int vector = start + i * lanes.size;
+        if (vector >= row.vectors) break;
+        int token = row.first_index(vector);
+#pragma unroll
+        for (f32 value : row.decode(loaded[i], vector).values().at) keep(token++, value);
       }
+    }
+    const int in_vectors = row.vectors * Row<T>::WIDTH;
+#pragma unroll 1
+    for (int loose = lanes.rank; loose < vocab - in_vectors; loose += lanes.size) {
+      const int token = loose < row.head ? loose : loose + in_vectors;
+      keep(token, row.token(token));
     }
     return top;
   }
@@ -66,7 +78,6 @@ struct ShortTokens {
   template <class T>
   __device__ __forceinline__ void add_biases(const StageArguments& stage, i64 slot, const T* source) const {
     const int length = bias_length(stage, slot), width = min(lanes.size, WARP);
-    lanes.sync();
 #pragma unroll 1
     for (int entry = length - width + lanes.rank; lanes.rank < width && entry + width > lanes.rank; entry -= width) {
       i64 token = entry < 0 ? -1 : stage.bias_ids.integer(slot, entry);

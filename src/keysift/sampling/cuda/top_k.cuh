@@ -37,6 +37,16 @@ struct alignas(16) SharedStorage {
 };
 static_assert(sizeof(SharedStorage) == SHARED_STORAGE_BYTES && sizeof(SortKey) == 8, "planner.py counts on these");
 
+// Returns the index of the first token that has the row's largest value.
+template <class Row> __device__ __forceinline__ int first_of(Cluster& cluster, const ChunkMaxima<Row>& maxima, f32 top) {
+  int first = maxima.row.length;
+  maxima.visit(top, [&](const auto& values, int index) {
+#pragma unroll
+    for (f32 value : values.at) first = min(first, value == top ? index : first), ++index;
+  });
+  return cluster.minimum(first);
+}
+
 // For a k up to `MAX_SORTED_K`, it lists at least the best k tokens within `bound` in the first block, and returns
 // their number. For a larger k, it makes the bound exact. The quick bound usually leaves few enough candidates.
 template <class Row>

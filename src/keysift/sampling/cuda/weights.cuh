@@ -85,6 +85,7 @@ __device__ __forceinline__ u64 mass_needed(f32 p, u64 total) {
 
 // The two scales weigh the values of a row whose largest is `top`. Each has:
 // - `LOWEST`, the least value with any weight, and `all()`, the threshold that keeps the tokens with weight;
+// - `with_top(top)`, the scale of another row at the same temperature;
 // - `share(x)`, from 0 to 1, and 0 for NaN and below `LOWEST`. An infinite `top` counts as the largest float;
 // - `at_least(ratio)`, the threshold that keeps the tokens weighing at least `ratio` times as much as the best;
 // - `near(ratio)`, which is quicker, and does that for a ratio within a thousandth of this one;
@@ -100,6 +101,7 @@ struct ProbabilityScale {
     int exponent = __float_as_uint(top) >> 23;
     factor = __uint_as_float(exponent < 253 ? (253 - exponent) << 23 : 0x00200000);
   }
+  __device__ ProbabilityScale with_top(f32 other) const { return {other, 1.0f}; }
   __device__ SortKey all() const { return threshold_at(top == infinity() ? top : LOWEST); }
   __device__ f32 share(f32 x) const { return __saturatef(x * factor); }
   __device__ SortKey at_least(f64 ratio) const { return threshold_at_least(ratio * f64(top)); }
@@ -117,8 +119,14 @@ struct LogitScale {
   __device__ LogitScale(f32 top, f32 temperature)
       : top(top), temperature(temperature), shift(-0.5f * finite(top)),
         rate(finite(f32(TWO_OVER_LN2) / temperature)) {}
+  __device__ LogitScale with_top(f32 other) const {
+    LogitScale scale = *this;
+    scale.top = other, scale.shift = -0.5f * finite(other);
+    return scale;
+  }
   __device__ SortKey all() const { return threshold_at(top == infinity() ? top : LOWEST); }
-  __device__ f32 share(f32 x) const { return power_of_two(fmaxf(fmaf(x, 0.5f, shift) * rate, -64.0f)); }
+  __device__ f32 exponent(f32 x) const { return fmaxf(fmaf(x, 0.5f, shift) * rate, -64.0f); }
+  __device__ f32 share(f32 x) const { return power_of_two(exponent(x)); }
   __device__ SortKey at_least(f64 ratio) const {
     return threshold_at_least(f64(top) + f64(finite(temperature)) * natural_log(ratio));
   }
