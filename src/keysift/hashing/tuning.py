@@ -10,8 +10,8 @@ WRITERS_PER_SM: Final = 3
 PLAIN_THREADS: Final = 256
 """A block has this many threads where they work alone or by warps."""
 REHASH_THREADS: Final = 256
-PARTIAL_SUM_BITS: Final = 10
-"""A block keeps two to this power of partial sums in shared memory."""
+PARTIAL_SUM_BITS: Final = 11
+"""A block keeps two to this power of partial sums in shared memory, or half as many on a GPU that has less of it."""
 SKETCH_THREADS: Final = 1024
 SKETCH_KEYS_PER_THREAD = 8
 BUILDERS: Final = 256

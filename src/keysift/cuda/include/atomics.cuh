@@ -25,9 +25,20 @@ KS_RED(red_or, u32, "or.b32", "r", atomicOr)
 KS_RED(red_xor, u32, "xor.b32", "r", atomicXor)
 #undef KS_RED
 
+// Reads a word that other threads may be changing, perhaps from the multiprocessor's cache, and so stale. The load is a
+// weak one. With `__ldca`, the compiler takes a loop around it for a spin lock, and lets the warp's lanes drift apart.
+template <class Word> __device__ __forceinline__ Word load_cached(const Word* word) {
+#ifdef __CUDA_ARCH__
+  __builtin_assume(__isGlobal(word));
+  return *word;
+#else
+  return __ldca(word);
+#endif
+}
+
 // Skips the atomic if a cached read shows that it would change nothing. The word may only rise meanwhile.
 template <class Word> __device__ __forceinline__ void raise_to(Word* word, Word value) {
-  if (__ldca(word) < value) red_max(word, value);
+  if (load_cached(word) < value) red_max(word, value);
 }
 
 // Replaces `*cell` by `change(*cell)` atomically, and says whether that changed it. A cell under 4 bytes goes through
@@ -36,7 +47,7 @@ template <class Value, class Change> __device__ __forceinline__ bool atomic_upda
   using Word = Conditional<sizeof(Value) == 8, u64, u32>;
   int offset = reinterpret_cast<u64>(cell) % sizeof(Word);
   Word* address = reinterpret_cast<Word*>(reinterpret_cast<u8*>(cell) - offset);
-  for (Word word = __ldca(address);;) {
+  for (Word word = load_cached(address);;) {
     Value old = word >> 8 * offset, changed = change(old);
     if (changed == old) return false;
     Word seen = atomicCAS(address, word, word ^ Word(old ^ changed) << 8 * offset);

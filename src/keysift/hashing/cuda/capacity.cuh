@@ -17,7 +17,7 @@ __device__ __forceinline__ Noted note_occurrence(const typename T::Batch& batch,
   i64 n = batch.size;
   u32 mine = n - i;
   for (i64 entry = __umul64hi(tag, 2 * n);; entry = entry + 1 == 2 * n ? 0 : entry + 1) {
-    u32 other = __ldca(seen + entry);
+    u32 other = load_cached(seen + entry);
     if (!other) other = atomicCAS(seen + entry, 0u, mine);
     if (!other) return {entry, true};
     if (T::same_key(batch[i], batch[n - other])) {
@@ -44,7 +44,7 @@ __device__ __forceinline__ bool surely_fits(const T& table, const Call& call, co
     u32 entry = __umulhi(u32(tag >> 32), size);
 #pragma unroll 1
     for (int probed = 0; probed < MAX_PROBES; ++probed, entry = entry + 1 == size ? 0 : entry + 1) {
-      u64 other = __ldca(tags + entry);
+      u64 other = load_cached(tags + entry);
       if (!other) other = atomicCAS(tags + entry, 0ull, tag);
       distinct += !other;  // A tag of zero counts each time, which only loosens the bound.
       if (!other || other == tag) return;

@@ -33,7 +33,7 @@ __device__ __forceinline__ void elect_in_place(const T& table, const Call& call,
   auto sift = [&](auto stays) {
     after_scouts(n, [&](u32 i) { return scratch.where[i] + 1; }, [&](u32 i, bool live) {
       i64 where = live ? scratch.where_at(i, n) : NONE;
-      if (where >= 0 && !stays(i, where / 2, where % 2, __ldca(words + where / 2))) scratch.where[i] = NONE;
+      if (where >= 0 && !stays(i, where / 2, where % 2, load_cached(words + where / 2))) scratch.where[i] = NONE;
     });
     call.sync();
   };
@@ -95,7 +95,7 @@ __device__ __forceinline__ void elect_in_place(const T& table, const Call& call,
   grid_stride(n, [&](i64 i) {
     i64 where = scratch.where_at(i, n);
     if (where < 0) return;
-    u64 word = __ldca(words + where / 2);
+    u64 word = load_cached(words + where / 2);
     if (word == marked(word, i)) words[where / 2] = with_state(word, TAKEN, values[i]);
     if (won) won[i] = word == marked(word, i);
   });
@@ -113,7 +113,7 @@ __device__ __forceinline__ void add_halves_in_place(const T& table, const Call& 
     scratch.where[i] = NONE;
     if (slot == NONE) return;
     f32 addend = widen<V>(values[i]);
-    if (u64 word = __ldca(words + slot); state_of(word) != CompactSlot::BORROWED) {
+    if (u64 word = load_cached(words + slot); state_of(word) != CompactSlot::BORROWED) {
       word = with_state(T::tag_of(batch[i], call.seed) << 32, CompactSlot::TAKEN, word);  // The read may be stale.
       u64 sum = with_state(word, CompactSlot::BORROWED, bit_cast<u32>(widen<V>(word) + addend));
       if (atomicCAS(words + slot, word, sum) == word) return void(scratch.where[i] = slot);

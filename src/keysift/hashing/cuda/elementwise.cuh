@@ -70,7 +70,7 @@ __device__ __forceinline__ void accumulate(const T& table, const Call& call, con
 
 // Returns the position that owns a cell in this call, which is whichever asks first.
 template <class T> __device__ __forceinline__ u32 owner_of(const T& table, const Call& call, i64 cell, i64 i) {
-  u32 seen = __ldca(table.mark_of(cell)), mine = call.clock + 1 + u32(i);
+  u32 seen = load_cached(table.mark_of(cell)), mine = call.clock + 1 + u32(i);
   while (seen <= call.clock) {
     u32 before = atomicCAS(table.mark_of(cell), seen, mine);
     seen = before == seen ? mine : before;
@@ -98,7 +98,7 @@ __device__ __forceinline__ void add_halves(const T& table, const Call& call, con
     after_scouts(n, [&](u32 i) { return scratch.where[i] + 1; }, [&](i64 i, bool live) {
       if (!live) return;
       u32 owner = owners[i] = scratch.where[i] == NONE ? i : owner_of(table, call, scratch.where[i], i);
-      if (owner != i && !__ldca(row_of + owner) && !atomicCAS(row_of + owner, 0u, 1u))
+      if (owner != i && !load_cached(row_of + owner) && !atomicCAS(row_of + owner, 0u, 1u))
         row_of[owner] = 1 + atomicAdd(&scratch.tallies->repeated, 1ull);
     });
     call.sync();
@@ -149,7 +149,7 @@ __device__ __forceinline__ void compare_vectors(const T& table, const Call& call
   auto for_each_better = [&](auto wanted, auto visit) {
     auto pick = [&](i64 i) { return row_if(i, wanted(i)); };
     for_each_element<T>(n, values, pick, [&](i64 i, i64 row, i64 column, Value value) {
-      if (Value* cell = table.value_in(row) + column; beats(value, __ldca(cell))) visit(i, row, cell, value);
+      if (Value* cell = table.value_in(row) + column; beats(value, load_cached(cell))) visit(i, row, cell, value);
     });
   };
 

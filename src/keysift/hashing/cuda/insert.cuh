@@ -84,7 +84,7 @@ __device__ __forceinline__ void elect(const T& table, const Call& call, const ty
   if (contested && !(REDUCE == FIRST && T::IN_ROWS)) {
     for_each_challenger([&](i64 i, i64 cell) {
       if (!stands(i)) return;
-      const u32 mark = __ldca(table.mark_of(cell)), mine = mark_for<REDUCE>(call, i, n);
+      const u32 mark = load_cached(table.mark_of(cell)), mine = mark_for<REDUCE>(call, i, n);
       const bool loses = mark > mine || (REDUCE != LAST && mark <= call.clock) ||
                          (COMPARES && ordered<V>(values[i]) != ordered<V>(*table.value_in(cell)));
       if (loses) scratch.where[i] = NONE;  // This spares the last pass a random access.

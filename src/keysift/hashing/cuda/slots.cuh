@@ -38,14 +38,14 @@ static_assert(COMPACT_TAG_BITS == (~CompactSlot::BORROWED | CompactSlot::TAKEN) 
 __device__ __forceinline__ u64 payload_of_row(i64 row) { return ROW_BITS - row; }
 __device__ __forceinline__ i64 row_of_payload(u64 payload) { return ~payload & ROW_BITS; }
 
-// This load may come from the multiprocessor's cache, and so be stale. Writers decide by atomics alone.
+// Works like `load_cached`, so the slot may be stale. Writers decide by atomics alone.
 __device__ __forceinline__ Slot load_slot(const Slot* slot) {
 #ifdef __CUDA_ARCH__
   Slot loaded;
-  asm volatile("ld.global.ca.v2.u64 {%0, %1}, [%2];" : "=l"(loaded.tag), "=l"(loaded.payload) : "l"(slot) : "memory");
+  asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(loaded.tag), "=l"(loaded.payload) : "l"(slot) : "memory");
   return loaded;
 #else
-  return {__ldca(&slot->tag), __ldca(&slot->payload)};
+  return {load_cached(&slot->tag), load_cached(&slot->payload)};
 #endif
 }
 
@@ -70,7 +70,7 @@ __device__ __forceinline__ Slot take_slot(Slot* slot, Slot wanted) {
 
 // For a compact slot, these two give its whole word as the payload, so that the caller sees its state.
 __device__ __forceinline__ Slot load_slot(const CompactSlot* slot) {
-  u64 word = __ldca(reinterpret_cast<const u64*>(slot));
+  u64 word = load_cached(reinterpret_cast<const u64*>(slot));
   return {word >> 32, word};
 }
 
@@ -188,7 +188,7 @@ template <bool COMPACT> struct SlotsOf {
     u32 steps = CLAIM_AHEAD + 1;
 #pragma unroll
     for (u32 by = CLAIM_AHEAD; by; --by) {
-      u32 low = __ldca(reinterpret_cast<const u32*>(&at[step(slot, by)].tag));
+      u32 low = load_cached(reinterpret_cast<const u32*>(&at[step(slot, by)].tag));
       steps = !low || !((low ^ wanted) & ~CompactSlot::BORROWED) ? by : steps;
     }
     return steps;

@@ -1,5 +1,6 @@
 // Atomic reductions of values of any width, with privatization of frequent keys in shared memory.
 #pragma once
+#include "cuda/include/grid.cuh"
 #include "cuda/include/half.cuh"
 #include "hashing/cuda/table.cuh"
 
@@ -88,7 +89,7 @@ template <class V, Reduce REDUCE> struct Comparing {
 // them, and so costs one global atomic for each block.
 template <class Rule> struct Combiner : Rule {
   using Value = typename Rule::Value;
-  static constexpr int SIZE = 1 << PARTIAL_SUM_BITS;
+  static constexpr int BITS = PARTIAL_SUM_BITS - (MAX_THREADS_PER_SM < 2048), SIZE = 1 << BITS;
 
   u64 cells[SIZE];
   typename Rule::Partial partials[SIZE];
@@ -100,7 +101,7 @@ template <class Rule> struct Combiner : Rule {
 
   __device__ __forceinline__ void add(Value* cell, Value bits, bool may_combine = true) {
     u64 address = reinterpret_cast<u64>(cell);
-    u32 home = u32(address) * 0x9e3779b1u >> (32 - PARTIAL_SUM_BITS);
+    u32 home = u32(address) * 0x9e3779b1u >> (32 - BITS);
     for (int way = 0; may_combine && way < 2; ++way) {
       u64 owner = *static_cast<volatile u64*>(cells + (home ^ way));
       if (!owner) owner = atomicCAS(cells + (home ^ way), 0ull, address);

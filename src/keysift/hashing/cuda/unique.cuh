@@ -107,7 +107,7 @@ __device__ __forceinline__ void meet_directly(const UniqueArguments<T>& argument
     return slots + 2ull * __umulhi(T::COMPACT ? u32(tag >> 32) * 0x9e3779b1u : u32(tag), pairs);
   };
   auto hash = [&](u32 i) { return T::tag_of(batch[i], call.seed); };
-  auto look = [&](u32, u64 tag) { return __ldca(home(tag)); };
+  auto look = [&](u32, u64 tag) { return load_cached(home(tag)); };
   auto enter = [&](u32 i, bool live, u64 tag, u64 seen) {
     u32 rival = i;
     if (live && (all || arguments.partition.has_left(tag))) {
@@ -118,7 +118,7 @@ __device__ __forceinline__ void meet_directly(const UniqueArguments<T>& argument
 #pragma unroll 1
       while ((seen || (seen = atomicCAS(slot, 0ull, mine))) && !is_mine()) {
         if (++slot == slots + 2ull * pairs) slot = slots;
-        seen = __ldca(slot);
+        seen = load_cached(slot);
       }
       if (seen && arguments.counts) adder.add(arguments.tallies + (slot - slots), 1);
       if (seen && seen < mine) seen = atomicMax(slot, mine);

@@ -29,7 +29,7 @@ template <bool LFU> struct Victims {
   }
 
   __device__ void add_young(Entry entry) const {
-    if (__ldca(&queue.header->young) > young_room()) return;
+    if (load_cached(&queue.header->young) > young_room()) return;
     if (u64 at = atomicAdd(&queue.header->young, 1ull); at < young_room()) queue.young[at] = entry;
   }
 
