@@ -62,13 +62,17 @@ __device__ __forceinline__ void move_leaf(const Leaf& leaf, const Tile<Tiling>& 
       Unit held[IN_FLIGHT];
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; ++i) {
-        // The last unit is copied again and again. With a branch, the compiler would put each load next to its store.
+        // The last unit is read again and again, and unless it is wide also written. With a branch, the compiler would
+        // put each narrow load next to its store.
         const u32 unit = min(first + i * THREADS, length - 1);
         const int entry = first_entry + __umulhi(2 * (lead + unit), reciprocal), source = sources[entry];
         held[i] = __ldg((source < tile.all.b_begin ? a : b) + ((source - entry) * units + unit));
       }
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; ++i) target[u32(min(first + i * THREADS, length - 1))] = held[i];
+      for (int i = 0; i < IN_FLIGHT; ++i) {
+        if (sizeof(Unit) <= 8) target[u32(min(first + i * THREADS, length - 1))] = held[i];
+        else if (i * THREADS < length - first) (target + first)[i * THREADS] = held[i];
+      }
     }
   }
 }
