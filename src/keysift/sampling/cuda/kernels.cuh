@@ -28,7 +28,7 @@ __device__ __forceinline__ void write_filtered(
 
 // All threads of a cluster take the same branches, because each depends only on what they have exchanged. So they meet
 // at every barrier and exchange, one of which lies between any two uses of the union. Each output has one writer.
-// FILTERS says what the host knows of all rows. Without the code that they cannot need, no registers spill.
+// FILTERS says what the host knows of all rows. Without the code that they cannot need, fewer registers spill.
 template <class T, class Scale, int JOB, int OVER, class Stage, int FILTERS>
 __global__ void __launch_bounds__(THREADS, BLOCKS_FOR<Stage>)
 sample_rows(const __grid_constant__ SampleArguments call) {

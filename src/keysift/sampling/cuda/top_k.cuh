@@ -38,7 +38,8 @@ struct alignas(16) SharedStorage {
 static_assert(sizeof(SharedStorage) == SHARED_STORAGE_BYTES && sizeof(SortKey) == 8, "planner.py counts on these");
 
 // Returns the index of the first token that has the row's largest value.
-template <class Row> __device__ __forceinline__ int first_of(Cluster& cluster, const ChunkMaxima<Row>& maxima, f32 top) {
+template <class Row>
+__device__ __forceinline__ int first_of(Cluster& cluster, const ChunkMaxima<Row>& maxima, f32 top) {
   int first = maxima.row.length;
   maxima.visit(top, [&](const auto& values, int index) {
 #pragma unroll

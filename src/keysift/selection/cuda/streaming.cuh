@@ -79,7 +79,8 @@ template <class V, int THREADS> struct CandidateBuffer {
     u32* const cursors = histogram().bins[0].at;
     TwoValues<Key> mine = {WORST<V>, WORST<V>};
     histogram().bins[threadIdx.x] = {};
-    for (u32 i = threadIdx.x; i < end; i += THREADS) mine = {min(mine.first, items[i].key), min(mine.second, ~items[i].key)};
+    for (u32 i = threadIdx.x; i < end; i += THREADS)
+      mine = {min(mine.first, items[i].key), min(mine.second, ~items[i].key)};
     const auto range = BlockGroup<THREADS>().reduce(reduce_lanes(mine, Min()), Min(), ALL_WARPS);
     const int shift = bit_length((~range.second - range.first) / (4 * THREADS));
     const auto bucket_of = [&](const SortItem<V>& item) { return u32((item.key - range.first) >> shift); };
