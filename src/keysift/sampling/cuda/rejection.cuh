@@ -95,7 +95,10 @@ template <class Row, class Scale> struct Pool {
       }
       cluster.send(number, warp_sum_u64(mass));
     }
-    return cluster.receive(sends);
+    const u64* words = cluster.receive(sends);
+    // The next scan overwrites the last. The exchange has ordered them, but racecheck does not follow its mbarrier.
+    if (cluster.size > 1) __syncthreads();
+    return words;
   }
 
   __device__ __forceinline__ u64 weigh_vectors(int begin, int end) const {
