@@ -91,7 +91,8 @@ def on_gpu(kind: str, setting: Setting, batch: int, vocab: int) -> Result:
     else:
         ours, probs = ks.sample, inputs[0]
         ways = timers(flashinfer.from_probs(*filters), inputs, probs)
-    given = filters[:2]  # Each side is told which filters are off.
+    # Each side is told which filters are off. Every release of keysift takes these numbers, so they can be compared.
+    given = top_k if any(setting.top_ks) else 0, top_p if setting.top_p < 1 else 1.0
     our_time = timers({OURS: lambda x, offset: ours(x, *given, seed=1, offset=offset)}, inputs, probs)[OURS]
     result = Result({OURS: our_time()}).beside_best(flashinfer.NAME, ways)
     if kind == "probs" and vocab == VOCAB and setting is not NO_FILTER:
