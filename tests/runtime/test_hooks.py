@@ -47,6 +47,33 @@ def test_kernels_compile_without_numbas_serialization(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def scaled_twice():
+    from keysift.cpu import jit
+
+    scale = jit.helper(lambda x, factor: x * factor)
+    return scale, jit.kernel(lambda x: scale(x, 2) + scale(x, 5))
+
+
+def test_a_helper_is_compiled_once_for_all_constants_and_only_into_its_callers(monkeypatch, tmp_path):
+    monkeypatch.setenv("KEYSIFT_CACHE_DIR", str(tmp_path))
+    scale, kernel = scaled_twice()
+    assert kernel(3) == 21
+    [signature] = scale.signatures
+    assert "available_externally" in scale.inspect_llvm(signature)
+
+
+def test_helpers_compile_without_their_own_pipeline(monkeypatch, tmp_path):
+    from numba.core import codegen
+
+    monkeypatch.setenv("KEYSIFT_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen, "JITCodeLibrary", object)
+        patch.setattr(numba_hooks, "_helper_compiler", numba_hooks._helper_compiler.__wrapped__)
+        scale, kernel = scaled_twice()
+    assert kernel(3) == 21
+    assert "available_externally" not in scale.inspect_llvm(scale.signatures[0])
+
+
 def test_a_parallel_kernel_is_refused_if_numba_skips_our_lowering(monkeypatch, tmp_path):
     from keysift.cpu import jit, pool
 

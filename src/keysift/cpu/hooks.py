@@ -1,7 +1,7 @@
-"""Every use of Numba's private names: its locks, its cache and its lowering. Importing this does not import Numba.
+"""Every use of Numba's private names. Importing this does not import Numba.
 
-If a release changes the locks or the cache, keysift goes on without them. If it changes the lowering, keysift says
-which version to install.
+If a release changes the locks, the cache or the way in which helpers are compiled, keysift goes on without its hook. If
+it changes the lowering, keysift says which version to install.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keysift.core import cache
 from keysift.errors import unsupported_release
 
 _CHANGED = AttributeError, ImportError, TypeError
@@ -45,6 +44,8 @@ def use_disk_cache(compiled: Any, identity: Callable[[], Any]) -> None:
 @functools.cache
 def _cache_class() -> Any:
     from numba.core import caching, compiler, config, serialize
+
+    from keysift.core import cache
 
     class DiskCache(caching.NullCache):
         def __init__(self, identity: Callable[[], Any]) -> None:
@@ -81,9 +82,52 @@ def c_function(function: Callable[..., Any], signature: Any, identity: Callable[
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Compiles a function for other kernels to inline, without wrappers or reference counts."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return sys.modules["numba"].njit(error_model="numpy", forceinline=True, **options)(function)
+    """Compiles a function for other kernels to inline, without wrappers or reference counts.
+
+    Numba would compile it anew for each constant that a caller passes, although inlining folds those anyway.
+    """
+    numba = sys.modules["numba"]
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    with contextlib.suppress(*_CHANGED):
+        options["pipeline_class"] = _helper_compiler()
+    compiled = numba.njit(error_model="numpy", forceinline=True, **options)(function)
+    with contextlib.suppress(*_CHANGED):
+        resolve, unliteral = compiled.get_call_template, numba.types.unliteral
+        compiled.get_call_template = lambda kinds, *others: resolve(tuple(map(unliteral, kinds)), *others)
+    return compiled
+
+
+@functools.cache
+def _helper_compiler() -> Any:
+    """Returns a pipeline that stops at LLVM IR. A helper never runs alone, and each kernel optimizes its own copy."""
+    from numba.core import codegen, compiler
+
+    for name in "_optimize_final_module", "_get_module_for_linking", "_ensure_finalized":
+        getattr(codegen.JITCodeLibrary, name)
+
+    class Library(codegen.JITCodeLibrary):
+        def _optimize_final_module(self) -> None:
+            with _needed():
+                self.for_kernels = self._final_module.clone()
+            for function in self.for_kernels.functions:
+                if not function.is_declaration and function.linkage.name == "external":
+                    function.linkage = "linkonce_odr"
+            for function in self._final_module.functions:
+                if not function.is_declaration:
+                    function.linkage = "available_externally"  # LLVM makes no machine code for these.
+
+        def _get_module_for_linking(self) -> Any:
+            self._ensure_finalized()
+            with _needed():
+                return self.for_kernels
+
+    class Compiler(compiler.Compiler):
+        def compile_extra(self, function: Any) -> Any:
+            with contextlib.suppress(*_CHANGED):
+                self.state.library = Library(self.state.targetctx.codegen(), function.__qualname__)
+            return super().compile_extra(function)
+
+    return Compiler
 
 
 @functools.cache
