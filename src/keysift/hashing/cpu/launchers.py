@@ -159,7 +159,8 @@ def insert(
     repeats = int(_header(state)[COUNT]) - table.old_count < batch.size
     sums = cpu_values.WideSums(rows, cells[: widened * repeats], np.zeros(1, np.int64))
     parts, order = min(parts, CPU_MAX_SCANNERS) if repeats else parts, (sign << shift, infinity << shift, flip)
-    pool.run(cpu_values.fold, parts, table, where, repeats, _source(values, bits), rule, order, winners, sums)
+    of_rule = (None, winners, sums) if reduce == "sum" else (order, winners, None)
+    pool.run(cpu_values.fold, parts, table, where, repeats, _source(values, bits), rule, *of_rule)
 
 
 def erase(geometry: Geometry, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:

@@ -123,12 +123,13 @@ def _keep(table: Table, where: Array, values: Source, i: int, rule: int, order: 
 
 @jit.parallel
 def fold(
-    part: int, parts: int, table: Table, where: Array, repeats: bool, values: Source, rule: int, order: Order,
-    won: Array, sums: WideSums,
+    part: int, parts: int, table: Table, where: Array, repeats: bool, values: Source, rule: int, order: Order | None,
+    won: Array, sums: WideSums | None,
 ) -> None:  # fmt: skip
     """If a key may repeat, each part scans the batch for the cells that it owns; otherwise it takes a share of it.
 
     `order` is for values at the top of 64 bits. `won` starts as all false. It and `sums` may be empty.
+    A sum has no `order` and the other rules have no `sums`, so that each compiles only its own half.
     """
     at, end = (0, len(where)) if repeats else t.share(len(where), part, parts)
     width, size, owners = table.value_width, table.value_size, parts if repeats else 1
@@ -143,10 +144,11 @@ def fold(
             prefetch_at(t.value_in(table, where[own[np.uint64(min(turn + AHEAD, length - 1))]] >> 1))
             i, cell = np.int64(own[turn]), where[own[turn]] >> 1
             to = t.value_in(table, cell)
-            if rule <= LEAST:
-                if _keep(table, where, values, i, rule, order) and len(won):
-                    _crown(table, where, i, won)
-            elif rule == ADD_FLOAT32 and dense:
+            if order is not None and _keep(table, where, values, i, rule, order) and len(won):
+                _crown(table, where, i, won)
+            if sums is None:
+                continue
+            if rule == ADD_FLOAT32 and dense:
                 _add_float32_row(to, values.data + 4 * i * width, width)
             elif len(sums.cells):
                 _add_widely(table, cell, values, i, rule, sums)
