@@ -35,6 +35,16 @@ def test_full_beam_notices_what_it_turns_away(backend, set_chunk):
         checked.peek(100)
 
 
+@pytest.mark.parametrize("place", [0, 127, 128, 255, 256, 640, 699])
+def test_full_beam_finds_one_good_key_among_worse_ones(backend, place):
+    keys = np.full(710, 9, np.int32)
+    keys[:10], keys[10 + place] = 5, 1
+    checked = Checked(backend, keys, 10, grow=False)
+    checked.push(10)
+    checked.push(700, np.arange(700) >= min(place, 300))
+    checked.pop(10)
+
+
 @pytest.mark.parametrize(
     "leaves",
     [(("u1", 3), ("i2", 1)), (("f8", 1), ("i4", 0)), (("f4", 20), ("u1", 1)), (("i8", 9), ("u1", 701))],

@@ -30,3 +30,5 @@ LONG_THREADS: Final = 512
 LONG_BLOCKS_PER_SM: Final = 2
 LONG_MAX_BLOCKS: Final = 512
 LONG_SCRATCH_BYTES: Final = 32 << 10
+CPU_BLOCK = 128
+"""On the CPU, a full beam skips this many keys at once if none of them beats its worst."""

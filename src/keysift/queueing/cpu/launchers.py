@@ -16,6 +16,7 @@ from keysift.queueing.cpu import runs as lsm
 from keysift.queueing.cpu.records import move_records
 from keysift.queueing.geometry import OVERFLOWED, SIZE, SLOTS_USED, Form, Geometry, geometry_of
 from keysift.queueing.ops import AdoptOptions, PopOptions
+from keysift.queueing.tuning import CPU_BLOCK
 
 _NO_MASK = np.empty(0, np.uint8)
 
@@ -30,6 +31,15 @@ def _make_sort_keys(keys: Array, order: Order, sort_keys: Array) -> None:
         for i in range(len(sort_keys)):
             first, second = np.uint64(ordered(keys[2 * i], order)), np.uint64(ordered(keys[2 * i + 1], order))
             sort_keys[i] = first << np.uint64(8 * keys.itemsize) | second
+
+
+@jit.helper
+def _has_better(sort_keys: Array, begin: Any, end: Any, worst: Any) -> bool:
+    """The loop does not stop early, so that it is vectorized."""
+    found = False
+    for i in range(begin, end):
+        found |= sort_keys[i] < worst
+    return found
 
 
 @jit.kernel
@@ -54,11 +64,16 @@ def _push(
         has_room, worst = size < capacity, lsm.worst_sort_key(runs)
         listed = unmasked = np.uint64(0)
         while row < len(sort_keys) and listed < most:
-            rows[listed], chunk_sort_keys[listed] = row, sort_keys[row]
-            is_unmasked = len(mask) == 0 or mask[row] != 0
-            unmasked += np.uint64(is_unmasked)
-            listed += np.uint64(is_unmasked & (has_room | (sort_keys[row] < worst)))
-            row += np.uint64(1)
+            stop: Any = min(np.uint64(len(sort_keys)), row + np.uint64(CPU_BLOCK))
+            # One key that is turned away sets the overflow flag, so a full beam need not count the others.
+            if unmasked and not has_room and not _has_better(sort_keys, row, stop, worst):
+                row = stop
+            while row < stop and listed < most:
+                rows[listed], chunk_sort_keys[listed] = row, sort_keys[row]
+                is_unmasked = len(mask) == 0 or mask[row] != 0
+                unmasked += np.uint64(is_unmasked)
+                listed += np.uint64(is_unmasked & (has_room | (sort_keys[row] < worst)))
+                row += np.uint64(1)
         header[OVERFLOWED] |= size + np.int64(unmasked) > capacity
         count: Any = min(np.int64(listed), capacity)
         if count < listed:
