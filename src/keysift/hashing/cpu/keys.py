@@ -73,10 +73,11 @@ def decode(
 ) -> None:
     """Gathers keys of `units` words of `unit` bytes. An id that has none gets zeros."""
     begin, end = t.share(n, part, parts)
-    if units == 1:  # Starting the inner loop would cost more than the copy.
+    if units == 1 and count:  # Starting the inner loop, or a branch on the id, would cost more than the copy.
         for i in range(begin, end):
             row = read(ids, i, id_size)
-            write(keys, i, unit, read(stored, row, unit) if 0 <= row < count else 0)
+            valid = -np.int64(np.uint64(row) < np.uint64(count))
+            write(keys, i, unit, read(stored, row & valid, unit) & valid)
         return
     for i in range(begin, end):
         row = read(ids, i, id_size)
