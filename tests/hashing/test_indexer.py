@@ -44,6 +44,15 @@ def test_decode(backend):
         ix.decode(backend.array([1.0]))
 
 
+@pytest.mark.parametrize("id_dtype", ["i1", "i4", "i8"])
+@pytest.mark.parametrize("dtype", ["i2", "f4", "i8"])
+def test_decode_gives_zero_for_an_id_without_a_key(backend, dtype, id_dtype):
+    ix = ks.Indexer()
+    ix.insert(backend.array([-7, 5], dtype))
+    ids = backend.array([1, -1, 2, 0, np.iinfo(id_dtype).min, np.iinfo(id_dtype).max], id_dtype)
+    backend.assert_same(ix.decode(ids), np.array([5, 0, 0, -7, 0, 0], dtype))
+
+
 def test_reads_before_the_first_write(backend):
     ix = ks.Indexer()
     assert ix.insert([]).shape == ix.keys().shape == (0,)
