@@ -1,7 +1,7 @@
 """Every use of Numba's private names. Importing this does not import Numba.
 
-If a release changes the locks, the cache or the way in which helpers are compiled, keysift goes on without its hook. If
-it changes the lowering, keysift says which version to install.
+If a release changes the locks or the cache, or drops a method that makes helpers quicker to compile, keysift goes on
+without it. If it changes the lowering or where a library keeps its module, keysift says which version to install.
 """
 
 from __future__ import annotations
@@ -102,6 +102,7 @@ def _helper_compiler() -> Any:
     """Returns a pipeline that stops at LLVM IR. A helper never runs alone, and each kernel optimizes its own copy."""
     from numba.core import codegen, compiler
 
+    # Overriding only some of these would leave a kernel without its helper's code, so a missing one must raise here.
     for name in "_optimize_final_module", "_get_module_for_linking", "_ensure_finalized":
         getattr(codegen.JITCodeLibrary, name)
 
