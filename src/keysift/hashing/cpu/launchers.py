@@ -148,19 +148,21 @@ def insert(
     geometry, reduce, dtype = options.geometry, options.reduce, options.geometry.schema.value
     table, batch, parts = _unpack(geometry, state, keys, mask)
     rule = _RULES.get(reduce, _FLOAT_SUMS.get(dtype, cpu_values.ADD_INTEGER))
-    sign, infinity, flip = order_of(dtype, reduce == "max")
-    shift = np.uint64(64 - 8 * dtype.size)
     winners = won.view(np.bool_) if won else np.empty(0, np.bool_)
     winners[:] = False
-    widened = min(batch.size, geometry.rows) if rule in (cpu_values.ADD_FLOAT16, cpu_values.ADD_BFLOAT16) else 0
-    rows, cells = np.empty((widened, table.value_width), np.uint32), np.zeros(widened, np.int64)
+    order, sums = None, None
+    if reduce == "sum":
+        widened = min(batch.size, geometry.rows) if rule in (cpu_values.ADD_FLOAT16, cpu_values.ADD_BFLOAT16) else 0
+        rows, cells = np.empty((widened, table.value_width), np.uint32), np.zeros(widened, np.int64)
+        sums = cpu_values.WideSums(rows, cells, np.zeros(1, np.int64))
+    else:
+        (sign, infinity, flip), shift = order_of(dtype, reduce == "max"), np.uint64(64 - 8 * dtype.size)
+        order = sign << shift, infinity << shift, flip
 
     where = _claim_cells(geometry, state, table, batch)
     repeats = int(_header(state)[COUNT]) - table.old_count < batch.size
-    sums = cpu_values.WideSums(rows, cells[: widened * repeats], np.zeros(1, np.int64))
-    parts, order = min(parts, CPU_MAX_SCANNERS) if repeats else parts, (sign << shift, infinity << shift, flip)
-    of_rule = (None, winners, sums) if reduce == "sum" else (order, winners, None)
-    pool.run(cpu_values.fold, parts, table, where, repeats, _source(values, bits), rule, *of_rule)
+    parts = min(parts, CPU_MAX_SCANNERS) if repeats else parts
+    pool.run(cpu_values.fold, parts, table, where, repeats, _source(values, bits), rule, order, winners, sums)
 
 
 def erase(geometry: Geometry, state: Buffer, keys: Buffer, mask: Buffer | None) -> None:

@@ -150,7 +150,7 @@ def fold(
                 continue
             if rule == ADD_FLOAT32 and dense:
                 _add_float32_row(to, values.data + 4 * i * width, width)
-            elif len(sums.cells):
+            elif repeats and len(sums.cells):
                 _add_widely(table, cell, values, i, rule, sums)
             else:
                 for k in range(width):
